@@ -1,0 +1,32 @@
+# Every target creates the virtual environment that it needs. TORCH picks the version of PyTorch.
+TORCH ?= 2.13.0
+PYTHON ?= python3
+VENV ?= .venv-$(TORCH)
+BIN := $(VENV)/bin
+
+.PHONY: example test lint bench
+
+example: $(VENV)/.base
+	$(BIN)/python examples/transformer.py $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n auto $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH) numpy
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# CUDA builds of torch bring their own Triton. The tests need one on CPU builds too.
+$(VENV)/.dev: $(VENV)/.base
+	$(BIN)/pip install --quiet --editable ".[test,lint,bench]" triton
+	touch $@

@@ -1,0 +1,65 @@
+"""Changes to PyTorch's tables that can be taken back."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+_warned: set[str] = set()
+
+
+class Patches:
+    """An undo log. Every change to PyTorch goes through one, so that ``disable()`` restores everything."""
+
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
+    def set_item(self, table: MutableMapping[Any, Any], key: Any, value: Any) -> None:
+        if key in table:
+            old = table[key]
+            self.on_undo(lambda: table.__setitem__(key, old))
+        else:
+            self.on_undo(lambda: table.pop(key, None))
+        table[key] = value
+
+    def remove_item(self, table: MutableMapping[Any, Any], key: Any) -> None:
+        if key in table:
+            old = table.pop(key)
+            self.on_undo(lambda: table.__setitem__(key, old))
+
+    def set_attribute(self, owner: Any, name: str, value: Any) -> None:
+        """Replace an attribute that `owner` itself defines."""
+        old = vars(owner)[name]
+        self.on_undo(lambda: setattr(owner, name, old))
+        setattr(owner, name, value)
+
+    def append(self, items: list[Any], value: Any) -> None:
+        self.on_undo(lambda: items.remove(value))
+        items.append(value)
+
+    def undo(self, keep: int = 0) -> None:
+        while len(self._undo) > keep:
+            self._undo.pop()()
+
+    @contextmanager
+    def feature(self, name: str) -> Iterator[None]:
+        """Install one feature whole or not at all: a torch that lacks a name it needs stays stock there."""
+        before = len(self._undo)
+        try:
+            yield
+        except (ImportError, AttributeError, KeyError) as error:
+            self.undo(keep=before)
+            if name not in _warned:
+                _warned.add(name)
+                warnings.warn(
+                    f"inductor_nt: {name} stays on stock PyTorch, because torch {torch.__version__} "
+                    f"lacks a name that it needs ({error!r})",
+                    stacklevel=3,
+                )

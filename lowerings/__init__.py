@@ -1,0 +1,18 @@
+"""Everything that imports Inductor. Private: installed by ``inductor_nt`` once Inductor has loaded."""
+
+from __future__ import annotations
+
+import importlib
+
+from inductor_nt._patches import Patches
+
+# Feature -> its module, which has `install(patches)`. One that this torch cannot support stays stock.
+_FEATURES: dict[str, str] = {}
+
+
+def install(patches: Patches) -> None:
+    # First, and outside any feature: without a cache key of our own, nothing else may be installed.
+    importlib.import_module(".fingerprint", __name__).install(patches)
+    for feature, module in _FEATURES.items():
+        with patches.feature(feature):
+            importlib.import_module(module, __name__).install(patches)
