@@ -7,7 +7,9 @@ import importlib
 from inductor_nt._patches import Patches
 
 # Feature -> its module, which has `install(patches)`. One that this torch cannot support stays stock.
-_FEATURES: dict[str, str] = {}
+_FEATURES: dict[str, str] = {
+    "casting scatter": ".scatter",
+}
 
 
 def install(patches: Patches) -> None:

@@ -1,0 +1,1 @@
+"""The conformance set behind ``python -m inductor_nt check``."""

@@ -1,0 +1,1 @@
+"""The NJT front end."""

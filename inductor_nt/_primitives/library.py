@@ -1,0 +1,28 @@
+"""The ``inductor_nt`` operator namespace. Names and schemas end up in exported programs: never change one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+LIBRARY = torch.library.Library("inductor_nt", "FRAGMENT")
+
+
+def define(
+    schema: str,
+    *,
+    eager: Callable[..., Any],
+    fake: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    save: Callable[..., None] | None = None,
+) -> Any:
+    """Register a primitive and return its overload. `save` is autograd's ``setup_context``."""
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, eager, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.inductor_nt, name).default
+    torch.library.register_fake(op, fake, lib=LIBRARY)
+    if backward is not None:
+        torch.library.register_autograd(op, backward, setup_context=save, lib=LIBRARY)
+    return op

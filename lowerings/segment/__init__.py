@@ -1,0 +1,1 @@
+"""Kernels that loop over the rows of each sequence."""
