@@ -1,0 +1,58 @@
+import pytest
+import torch
+from harness import TARGETS, Target, is_present
+
+
+def pytest_addoption(parser):
+    parser.addoption("--targets", default=",".join(TARGETS), help="the back ends to test, such as cpu,cuda")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "targets(*names): the only values of `target` or `device` for this test"
+    )
+    if unknown := set(config.getoption("targets").split(",")) - set(TARGETS):
+        raise pytest.UsageError(f"--targets takes {', '.join(TARGETS)}, not {', '.join(sorted(unknown))}")
+
+
+def pytest_generate_tests(metafunc):
+    marker = metafunc.definition.get_closest_marker("targets")
+    names = marker.args if marker else TARGETS
+    if "target" in metafunc.fixturenames:
+        metafunc.parametrize("target", names, indirect=True)
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", [name for name in names if is_present(name)], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    chosen = config.getoption("targets").split(",")
+
+    def is_chosen(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        return all(parameters[name] in chosen for name in ("target", "device") if name in parameters)
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
+    items[:] = filter(is_chosen, items)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not is_present("cuda"):
+        pytest.skip("needs a real CUDA device")
+
+
+@pytest.fixture
+def target(request):
+    """Each back end: the real device where one is present, and an emulation elsewhere."""
+    torch._dynamo.reset()
+    return Target(request.param)
+
+
+@pytest.fixture
+def device(request):
+    """Each real device, for eager tests."""
+    return torch.device(request.param)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)

@@ -1,0 +1,35 @@
+"""Compare generated kernels with files. EXPECTTEST_ACCEPT=1 writes the files instead."""
+
+import difflib
+from pathlib import Path
+
+import expecttest
+import torch
+from torch.utils._pytree import tree_map_only
+
+DIRECTORY = Path(__file__).parents[1] / "snapshots"
+PINNED_TORCH = "2.13."
+
+# Scalar C++ for a fixed number of threads is the same on every machine.
+_PORTABLE = {"cpp.simdlen": 1, "cpp.threads": 2}
+
+
+def check(target, name, fn, args, compile_kwargs):
+    if not torch.__version__.startswith(PINNED_TORCH):
+        import pytest
+
+        pytest.skip(f"snapshots hold the code of torch {PINNED_TORCH}x")
+    options = {**_PORTABLE, **compile_kwargs.pop("options", {})}
+    torch._dynamo.reset()
+    target.compile(fn, options=options, **compile_kwargs)(
+        *tree_map_only(torch.Tensor, torch.Tensor.cpu, args)
+    )
+    actual = "\n".join(target.kernels())
+    assert actual, "no kernel was generated"
+
+    path = DIRECTORY / f"{name}.{target.name}.txt"
+    if expecttest.ACCEPT:
+        path.write_text(actual)
+    expected = path.read_text() if path.exists() else ""
+    changes = difflib.unified_diff(expected.splitlines(True), actual.splitlines(True), path.name, "generated")
+    assert actual == expected, f"the kernels changed; EXPECTTEST_ACCEPT=1 accepts them\n{''.join(changes)}"
