@@ -1,6 +1,6 @@
 """Compile a function for any back end and run the generated code, on the real device or on the CPU."""
 
-from .errors import Rejected
+from .errors import DeviceAssertion, Rejected
 from .target import TARGETS, Target, is_present
 
-__all__ = ["TARGETS", "Rejected", "Target", "is_present"]
+__all__ = ["TARGETS", "DeviceAssertion", "Rejected", "Target", "is_present"]

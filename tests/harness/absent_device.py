@@ -6,7 +6,10 @@ import functools
 from types import SimpleNamespace
 from unittest import mock
 
+from torch._dynamo.device_interface import get_interface_for_device
 from torch._inductor.runtime.hints import DeviceProperties
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
 
 from . import cache
 
@@ -60,6 +63,17 @@ def _add_device_guards():
 
 
 @contextlib.contextmanager
+def triton_driver():
+    """Enough of a driver for Dynamo to trace a user-defined Triton kernel and learn what it writes."""
+    stub = SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32))
+    with (
+        mock.patch.object(driver, "_active", stub),
+        mock.patch("torch.utils._triton.has_triton", lambda: True),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def pretend(name):
     _add_device_guards()
     answers = {
@@ -79,8 +93,7 @@ def pretend(name):
         for function, answer in answers.items():
             stack.enter_context(mock.patch(function, lambda *args, answer=answer, **kwargs: answer))
         if name != "mps":
-            from torch._dynamo.device_interface import get_interface_for_device
-
+            stack.enter_context(triton_driver())
             interface = get_interface_for_device(name)
             for owner in (interface, interface.Worker):
                 stack.enter_context(

@@ -94,16 +94,23 @@ def _extents(sizes):
     return sizes + [1] * (3 - len(sizes))
 
 
+def compile_shader(source):
+    """Like ``torch.mps.compile_shader``, for kernels that run on CPU tensors."""
+    with shaders_on_cpu():
+        shader = torch.mps.compile_shader(source)
+    return shader
+
+
 @contextlib.contextmanager
 def shaders_on_cpu():
     """Collect the shaders that are compiled in this block, and build them all in one go at its end."""
     shaders = []
 
-    def compile_shader(source):
+    def collect(source):
         shaders.append(_Shader(source, len(shaders)))
         return shaders[-1]
 
-    with mock.patch("torch.mps.compile_shader", compile_shader):
+    with mock.patch("torch.mps.compile_shader", collect):
         yield
     if not shaders:
         return

@@ -67,7 +67,12 @@ class Target:
             with torch._functorch.config.patch(enable_autograd_cache=False):
                 return compile_fx.compile_fx(gm, inputs, inner_compile=inner, config_patches=patches)
 
-        return torch.compile(fn, backend=backend, fullgraph=fullgraph, **kwargs)
+        compiled = torch.compile(fn, backend=backend, fullgraph=fullgraph, **kwargs)
+        if self.emulated and self.name != "mps" and not isinstance(compiled, torch.nn.Module):
+            from .absent_device import triton_driver
+
+            return triton_driver()(compiled)
+        return compiled
 
     def _compile_graph(self, gm, inputs, has_floats, **kwargs):
         from torch._inductor.compile_fx import compile_fx_inner

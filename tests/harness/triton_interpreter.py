@@ -194,6 +194,8 @@ def _interpreting(builder):
             stack.enter_context(mock.patch.object(owner, name, value, create=True))
         language = types.SimpleNamespace(__globals__={"tl": tl, "core": core})
         stack.callback(interpreter._patch_lang(language).restore)
+        # Triton 3.6 converts in a way that current NumPy refuses. Restoring the language undoes this too.
+        tl.tensor.__index__ = lambda scalar: scalar.handle.data.item()
         stack.enter_context(np.errstate(all="ignore"))
         yield
 

@@ -29,7 +29,7 @@ class Kernel:
         self.signature = self.launch["triton_meta"]["signature"]
         self.meta = self.launch["inductor_meta"]
         # A user's kernel lists its configs and a fixed one names its own. The rest leave their blocks open.
-        self.config = dict(self.launch.get("configs", [self.launch.get("config", {})])[0])
+        self.config = dict((self.launch.get("configs") or [self.launch.get("config", {})])[0])
         self.options = {
             option: self.config.pop(option, self.launch.get(option, default))
             for option, default in (("num_warps", 4), ("num_stages", 1))
@@ -46,7 +46,10 @@ class Kernel:
             self._check_for_xpu(source)
 
     def _check_for_xpu(self, source):
-        code = re.sub(r"#.*", "", source[source.index("@triton.jit") :]) + repr(self.signature)
+        # Stock passes a dynamic Python float by value as fp64 on every device, which is not ours to change.
+        kinds = [kind for name, kind in self.signature.items() if "*" in kind or "in_ptr" not in name]
+        code = re.sub(r"^@triton_heuristics\..*?^\)\n|#[^\n]*", "", source, flags=re.S | re.M)
+        code = code[code.index("@triton.jit") :] + repr(kinds)
         for pattern, what in _NOT_ON_XPU.items():
             if match := re.search(pattern, code):
                 raise Rejected(f"an XPU kernel holds {what} ({match[0]}):\n{code}")
@@ -73,8 +76,7 @@ class Kernel:
         path.write_text(compiled.asm["ptx"])
 
     def run(self, *args, stream=None, **kwargs):
-        tuned = {*self.config, *self.blocks}
-        names = [name for name in self.function.arg_names if name not in tuned]
+        names = [p.name for p in self.function.params if not p.is_constexpr and p.name not in self.config]
         names += self.meta.get("extra_launcher_args", [])
         values = {**self.launch["triton_meta"]["constants"], **dict(zip(names, args, strict=True)), **kwargs}
         config = {**self.config, **{block: self._block_size(block, values) for block in self.blocks}}
