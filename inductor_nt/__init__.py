@@ -3,9 +3,10 @@
 Importing this package is the whole set-up.
 """
 
-from . import _activation
+from . import _activation, ops
 from ._activation import disable, enable, is_enabled
+from ._nested import from_padded, positions
 
-__all__ = ["disable", "enable", "is_enabled"]
+__all__ = ["disable", "enable", "from_padded", "is_enabled", "ops", "positions"]
 
 _activation.start()

@@ -17,6 +17,8 @@ from ._patches import Patches
 
 # The module that a layer waits for -> the layer, a module with `install(patches)`.
 _LAYERS = {
+    "torch": "inductor_nt._primitives.aten",
+    "torch.nested._internal.ops": "inductor_nt._njt",
     "torch._inductor.compile_fx": "inductor_nt.lowerings",
 }
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 FLOAT8 = frozenset(
@@ -50,3 +52,17 @@ def extreme(dtype: torch.dtype, highest: bool, finite: bool = False) -> bool | i
         size = torch.finfo(dtype).max if finite else float("inf")
         return size if highest else -size
     return torch.iinfo(dtype).max if highest else torch.iinfo(dtype).min
+
+
+def result_dtype(op: Callable[..., torch.Tensor], values: torch.Tensor, **kwargs: object) -> torch.dtype:
+    """The dtype that the dense `op` gives along a dim of `values`, under autocast too, or its error."""
+    return op(values.new_empty(0, 2), dim=1, **kwargs).dtype
+
+
+def autocast_operand(tensor: torch.Tensor) -> torch.Tensor:
+    """Cast as autocast does for a matrix product."""
+    device = tensor.device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return tensor
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype(device)) if eligible else tensor

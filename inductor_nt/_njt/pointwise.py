@@ -1,0 +1,108 @@
+"""Pointwise ops whose operands differ along the batch or the ragged dim."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nested._internal import ops as stock
+
+from .._patches import Patches
+from .dispatch import on_install, overrides
+from .jagged import Jagged, is_njt
+from .operands import conform, is_per_row, same_rows
+
+_WITH_IN_PLACE = """add sub subtract mul multiply div divide true_divide floor_divide remainder fmod pow
+    float_power atan2 hypot copysign xlogy eq ne lt le gt ge logical_and logical_or logical_xor bitwise_and
+    bitwise_or bitwise_xor""".split()  # noqa: SIM905
+_OTHERS = """maximum minimum fmax fmin logaddexp rsub __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__
+    __truediv__ __rtruediv__ __floordiv__ __mod__ __pow__ __rpow__ __and__ __or__ __xor__ __eq__ __ne__ __lt__
+    __le__ __gt__ __ge__""".split()  # noqa: SIM905
+# Stock has no gradient for these, or only takes some mixes of NJTs, dense tensors and numbers.
+_TERNARY = ["addcmul", "addcdiv", "lerp", "masked_fill", "clamp", "clip"]
+
+
+def _stock_lines_up(operands: list[Any], like: Any) -> bool:
+    return all(
+        operand is like or (operand.dim() == like.dim() and same_rows(operand, like))
+        if is_njt(operand)
+        else not isinstance(operand, Tensor) or is_per_row(operand, like)
+        for operand in operands
+    )
+
+
+def _first_njt(operands: list[Any]) -> Any:
+    return next(operand for operand in operands if is_njt(operand))
+
+
+def _too_many_dims(operands: list[Any], like: Tensor) -> bool:
+    return any(isinstance(operand, Tensor) and operand.dim() > like.dim() for operand in operands)
+
+
+def on_values(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    like = _first_njt([*args, *kwargs.values()])
+    x = Jagged.of(like)
+    named = {name: conform(value, like, x) for name, value in kwargs.items()}
+    return x.wrap(func(*(conform(arg, like, x) for arg in args), **named))
+
+
+@overrides(*_WITH_IN_PLACE, *_OTHERS, with_func=True)
+def _binary(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    operands = [*args, *kwargs.values()]
+    like = _first_njt(operands)
+    if _stock_lines_up(operands, like) or _too_many_dims(operands, like):
+        return NotImplemented
+    return on_values(func, *args, **kwargs)
+
+
+@overrides(*_TERNARY, "where", "isclose", with_func=True)
+def _ternary(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    if (
+        sum(isinstance(operand, Tensor) for operand in [*args, *kwargs.values()]) == 1
+        and func is not torch.where
+    ):
+        return NotImplemented
+    return on_values(func, *args, **kwargs) if len(args) + len(kwargs) > 1 else NotImplemented
+
+
+def _as_njt(operand: Any, like: Any, x: Jagged) -> Any:
+    if not isinstance(operand, Tensor) or _stock_lines_up([operand], like):
+        return operand
+    values = conform(operand, like, x)
+    return x.wrap(values.expand(x.total, *values.shape[1:]))
+
+
+@overrides(*(name + "_" for name in _WITH_IN_PLACE), "__iand__", "__ior__", "__ixor__", with_func=True)
+def _in_place(func: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if not is_njt(input) or _stock_lines_up([*args, *kwargs.values()], input):
+        return NotImplemented
+    x = Jagged.of(input)
+    operands = [_as_njt(arg, input, x) for arg in args]
+    named = {name: _as_njt(value, input, x) for name, value in kwargs.items()}
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(input, *operands, **named)
+
+
+@overrides("expand_as")
+def expand_as(input: Tensor, other: Any) -> Tensor:
+    if is_njt(input):
+        return NotImplemented
+    x = Jagged.of(other)
+    return x.wrap(conform(input, other, x).expand(x.values.shape))
+
+
+@on_install
+def _broadcast_without_padding(patches: Patches) -> None:
+    """The same for binary ops that are not listed above, or that a composite op calls."""
+    stock_binary = stock.jagged_binary_pointwise
+
+    def binary(func: Callable[..., Tensor], a: Any, b: Any, *args: Any, **kwargs: Any) -> Tensor:
+        like, other = (a, b) if is_njt(a) else (b, a)
+        if is_njt(like) and not is_njt(other) and not _too_many_dims([other], like):
+            other = _as_njt(other, like, Jagged.of(like)) if not _stock_lines_up([other], like) else other
+            a, b = (like, other) if like is a else (other, like)
+        return stock_binary(func, a, b, *args, **kwargs)
+
+    patches.set_attribute(stock, "jagged_binary_pointwise", binary)

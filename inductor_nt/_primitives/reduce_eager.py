@@ -1,0 +1,88 @@
+"""Reductions of each sequence in plain ATen ops: O(N), with no host sync, and the same from run to run."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._dtypes import accumulator, extreme
+from .checks import checked_bounds
+from .rows import take_rows
+from .scan import scan_runs
+from .sequences import along_rows, locate
+
+# A float sum adds this many rows at a time, and then the partial sums.
+_PIECE = 256
+_COMBINE = {"sum": torch.add, "prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}
+
+
+def sum_(values: Tensor, offsets: Tensor, lengths: Tensor | None) -> Tensor:
+    wide = values.to(accumulator(values.dtype))
+    if wide.dtype == torch.int64:
+        return _scatter(wide, offsets, lengths, "sum", 0)
+    if wide.is_complex() or values.device.type == "mps" or values.numel() == 0:
+        return _fold(wide, offsets, lengths, "sum", 0)
+    total = values.shape[0]
+    starts, ends = checked_bounds(offsets, lengths, total)
+    # Cut the rows at every boundary and every _PIECE rows. Each sequence is then a range of pieces.
+    grid = torch.arange(0, total, _PIECE, device=values.device)
+    edges = torch.cat([starts, ends[-1:]]) if lengths is None else torch.stack([starts, ends], 1).flatten()
+    if edges.numel() == 0:
+        return wide.new_zeros(0, *values.shape[1:])
+    cuts = torch.cat([grid, edges]).sort().values
+    pieces = _sum_ranges(wide.reshape(total, -1), cuts)
+    sums = _sum_ranges(pieces, torch.searchsorted(cuts, torch.cat([grid[:1], edges])))
+    return (sums[1:-1] if lengths is None else sums[1::2]).reshape(-1, *values.shape[1:])
+
+
+def _sum_ranges(rows: Tensor, starts: Tensor) -> Tensor:
+    indices = torch.arange(rows.shape[0], device=rows.device)
+    return torch.nn.functional.embedding_bag(indices, rows.contiguous(), starts, mode="sum")
+
+
+def prod(values: Tensor, offsets: Tensor, lengths: Tensor | None) -> Tensor:
+    return _fold(values.to(accumulator(values.dtype)), offsets, lengths, "prod", 1)
+
+
+def amax(values: Tensor, offsets: Tensor, lengths: Tensor | None) -> Tensor:
+    return _extreme(values, offsets, lengths, largest=True)
+
+
+def amin(values: Tensor, offsets: Tensor, lengths: Tensor | None) -> Tensor:
+    return _extreme(values, offsets, lengths, largest=False)
+
+
+def logsumexp(values: Tensor, offsets: Tensor, lengths: Tensor | None) -> Tensor:
+    peak = amax(values, offsets, lengths).to(accumulator(values.dtype))
+    peak = peak.masked_fill_(peak.isinf(), 0)
+    ids, _, inside = locate(offsets, lengths, values.shape[0])
+    return sum_((values - take_rows(peak, ids, inside)).exp_(), offsets, lengths).log_() + peak
+
+
+def _extreme(values: Tensor, offsets: Tensor, lengths: Tensor | None, largest: bool) -> Tensor:
+    empty = extreme(values.dtype, highest=not largest, finite=True)
+    return _scatter(values, offsets, lengths, "amax" if largest else "amin", empty)
+
+
+def _scatter(values: Tensor, offsets: Tensor, lengths: Tensor | None, reduction: str, empty: float) -> Tensor:
+    """For reductions whose result does not depend on the order."""
+    if values.device.type == "mps":  # Metal has no 64-bit atomics.
+        return _fold(values, offsets, lengths, reduction, empty)
+    batch, total, trailing = offsets.shape[0] - 1, values.shape[0], values.shape[1:]
+    ids, _, inside = locate(offsets, lengths, total)
+    rows = (values.byte() if values.dtype == torch.bool else values).reshape(total, math.prod(trailing))
+    index = ids.masked_fill_(~inside, batch)[:, None].expand(rows.shape)
+    result = rows.new_full((batch + 1, rows.shape[1]), empty)
+    result.scatter_reduce_(0, index, rows, reduction, include_self=False)
+    return result[:batch].view(batch, *trailing)
+
+
+def _fold(values: Tensor, offsets: Tensor, lengths: Tensor | None, reduction: str, empty: float) -> Tensor:
+    """For any device and dtype: the last row of a scan."""
+    total = values.shape[0]
+    starts, ends = checked_bounds(offsets, lengths, total)
+    first = torch.zeros(total + 1, dtype=torch.bool, device=values.device).index_fill_(0, starts, True)
+    result = take_rows(scan_runs(values, first[:total], _COMBINE[reduction]), ends - 1, ends > starts)
+    return result.masked_fill_(along_rows(ends == starts, result), empty)
