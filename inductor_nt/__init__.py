@@ -6,7 +6,8 @@ Importing this package is the whole set-up.
 from . import _activation, ops
 from ._activation import disable, enable, is_enabled
 from ._nested import from_padded, positions
+from ._nn import convert
 
-__all__ = ["disable", "enable", "from_padded", "is_enabled", "ops", "positions"]
+__all__ = ["convert", "disable", "enable", "from_padded", "is_enabled", "ops", "positions"]
 
 _activation.start()

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from . import _dtypes, _primitives
+from ._attention import attention
 from ._primitives import gather as _gather
 from ._primitives import sequences as _sequences
 
@@ -22,6 +23,7 @@ __all__ = [
     "amin",
     "argmax",
     "argmin",
+    "attention",
     "broadcast",
     "contract",
     "cumsum",

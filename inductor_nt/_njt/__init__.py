@@ -9,6 +9,7 @@ from . import dispatch
 
 # Importing one of these registers its overrides.
 _FAMILIES = [
+    "attention",
     "conversions",
     "indexing",
     "losses",

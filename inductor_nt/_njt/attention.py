@@ -1,0 +1,109 @@
+"""``F.scaled_dot_product_attention`` where query, key or value is an NJT."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._attention import attention, flops
+from .dispatch import decline, on_install, overrides
+from .jagged import Jagged, is_njt
+from .operands import rows_of, same_rows
+
+on_install(flops.install)
+
+
+@overrides("scaled_dot_product_attention")
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    nested: list[Any] = [x for x in (query, key, value) if is_njt(x)]
+    if any(x._ragged_idx != x.dim() - 2 for x in nested):
+        return decline("scaled_dot_product_attention", "the ragged dim is not the one attended over")
+    if attn_mask is not None:
+        raise ValueError(
+            "inductor_nt: attention on jagged tensors takes no attn_mask; "
+            "there is no padding to hide, and is_causal=True hides the future"
+        )
+    _check_shapes(query, key, value, enable_gqa)
+
+    batch = nested[0].shape[0]
+    q, k = _as_jagged(query, batch), _as_jagged(key, batch)
+    v = rows_of(value, key, k) if is_njt(value) else _as_jagged(value, batch).values
+    heads, inputs = _one_head_dim(q.values, k.values, v)
+    is_self = is_njt(query) and is_njt(key) and same_rows(query, key)
+    out = attention(
+        *inputs,
+        q.offsets,
+        lengths=q.lengths,
+        max_seqlen=q.max_seqlen,
+        key_offsets=None if is_self else k.offsets,
+        key_lengths=None if is_self else k.lengths,
+        key_max_seqlen=k.max_seqlen,
+        dropout_p=dropout_p,
+        is_causal=is_causal,
+        scale=scale,
+    )
+    out = out.view(out.shape[0], *heads, out.shape[2])
+    return q.wrap(out) if is_njt(query) else out.unflatten(0, (batch, query.shape[-2])).movedim(1, -2)
+
+
+def _check_shapes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:
+    """What the primitive cannot see, because it gets one head dim and no NJT."""
+
+    def error(expected: str) -> ValueError:
+        given = f"query {tuple(query.shape)}, key {tuple(key.shape)} and value {tuple(value.shape)}"
+        return ValueError(f"inductor_nt: attention expects {expected}, but got {given}")
+
+    if not query.dim() == key.dim() == value.dim() >= 3:
+        raise error("inputs with the same number of dims, 3 or more")
+    if is_njt(key) != is_njt(value):
+        raise error("key and value both jagged or both dense")
+    if query.dim() > 3:
+        heads = [x.shape[-3] for x in (query, key, value)]
+        if enable_gqa and any(count == 0 or heads[0] % count for count in heads[1:]):
+            raise error("numbers of key and value heads that divide the number of query heads")
+        if not enable_gqa and any(count not in (1, max(heads)) for count in heads):
+            raise error("equal numbers of heads, or 1, unless enable_gqa=True")
+
+
+def _as_jagged(x: Tensor, batch: int) -> Jagged:
+    """A dense (B or 1, ..., L, D) tensor counts as B sequences of length L."""
+    if is_njt(x):
+        return Jagged.of(x)
+    torch._check_value(
+        (x.shape[0] == batch) | (x.shape[0] == 1),
+        lambda: f"inductor_nt: attention got {batch} jagged sequences, but a dense batch of {x.shape[0]}",
+    )
+    rows = x.expand(batch, *x.shape[1:]).movedim(-2, 1).flatten(0, 1)
+    return Jagged(rows, torch.arange(batch + 1, device=x.device) * x.shape[-2], None)
+
+
+def _one_head_dim(
+    query: Tensor, key: Tensor, value: Tensor
+) -> tuple[list[int], tuple[Tensor, Tensor, Tensor]]:
+    """Broadcast the dims between rows and width, and flatten them. Shared key heads are not copied."""
+    if query.dim() == 2:
+        return [], (query[:, None], key[:, None], value[:, None])
+    counts = [x.shape[-2] for x in (query, key, value)]
+    heads = max(counts)
+    shared = counts[1] if counts[1] == counts[2] else heads
+    outer = torch.broadcast_shapes(*(x.shape[1:-2] for x in (query, key, value)))
+
+    def spread(x: Tensor, count: int) -> Tensor:
+        if x.shape[1:-1] != (*outer, count):
+            rows, (own, width) = x.shape[0], x.shape[-2:]
+            x = x.unsqueeze(-2).expand(rows, *outer, own, count // own, width)
+        return x.reshape(x.shape[0], math.prod(outer) * count, x.shape[-1])
+
+    return [*outer, heads], (spread(query, heads), spread(key, shared), spread(value, shared))

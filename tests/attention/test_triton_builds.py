@@ -1,0 +1,77 @@
+"""The Triton kernels compile for real GPUs, which the interpreter does not show."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+from inductor_nt._attention import attention, primitive, tiled, triton_kernels
+
+from .oracle import Layout
+
+# Compute capability -> the shared memory that one block may use.
+SHARED_BYTES = {86: 99 * 1024, 90: 227 * 1024}
+
+
+def build(monkeypatch, capability, dtype, width, layout, **options):
+    """Compile, with the arguments of a real launch, each kernel that a forward and backward pass starts."""
+    built = {}
+
+    def run(function, *args, grid, warmup, num_warps=4, num_stages=1, **constants):
+        given = dict(zip(function.arg_names, args))
+        constants |= {name: None for name, value in given.items() if value is None}
+        signature = {
+            name: "constexpr" if name in constants else mangle_type(given[name])
+            for name in function.arg_names
+        }
+        aligned = {
+            (index,): [["tt.divisibility", 16]]
+            for index, (name, value) in enumerate(given.items())
+            if name not in function.do_not_specialize
+            and (isinstance(value, torch.Tensor) or (isinstance(value, int) and value % 16 == 0))
+        }
+        built[function.__name__] = triton.compile(
+            ASTSource(function, signature, constants, aligned),
+            target=GPUTarget("cuda", capability, 32),
+            options={"num_warps": num_warps, "num_stages": num_stages, "debug": bool(function.debug)},
+        )
+
+    monkeypatch.setattr(JITFunction, "run", run)
+    monkeypatch.setattr(primitive, "_backend", lambda *_: tiled)
+    monkeypatch.setattr(tiled, "_current", lambda device: contextlib.nullcontext())
+    monkeypatch.setattr(tiled, "_nvidia_capability", lambda device: divmod(capability, 10))
+    query, key = layout.values(2, width, dtype=dtype), layout.values(1, width, dtype=dtype)
+    offsets, lengths = layout.tensors("cpu")
+    attention(query, key, key, offsets, lengths=lengths, **options).sum().backward()
+    return built
+
+
+@pytest.mark.parametrize(
+    "capability, dtype, width, layout, options",
+    [
+        (90, torch.bfloat16, 64, Layout([200]), {"is_causal": True}),
+        (90, torch.float32, 5, Layout([3], gap=1, dtype=torch.int32), {"dropout_p": 0.1}),
+        (90, torch.float64, 16, Layout([3]), {}),
+        (86, torch.float16, 512, Layout([200]), {}),
+    ],
+)
+def test_kernels_compile_and_fit(monkeypatch, capability, dtype, width, layout, options):
+    built = build(monkeypatch, capability, dtype, width, layout, **options)
+    assert list(built) == ["check", "forward", "backward_queries", "backward_keys"]
+    for name, kernel in built.items():
+        assert kernel.metadata.shared <= SHARED_BYTES[capability]
+        assert ("__assertfail" in kernel.asm["ptx"]) == (name == "check")
+        assert "atom." not in kernel.asm["ptx"]
+        if dtype != torch.float64:
+            assert "f64" not in kernel.asm["ttir"]  # Some XPUs have no float64.
+
+
+def test_kernels_are_not_tied_to_nvidia():
+    source = Path(triton_kernels.__file__).read_text()
+    assert not re.search(r"inline_asm|libdevice|tl\.extra|warp", source)
