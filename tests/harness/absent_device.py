@@ -8,6 +8,7 @@ from unittest import mock
 
 from torch._dynamo.device_interface import get_interface_for_device
 from torch._inductor.runtime.hints import DeviceProperties
+from torch.utils._triton import has_triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
@@ -66,10 +67,11 @@ def _add_device_guards():
 def triton_driver():
     """Enough of a driver for Dynamo to trace a user-defined Triton kernel and learn what it writes."""
     stub = SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32))
-    with (
-        mock.patch.object(driver, "_active", stub),
-        mock.patch("torch.utils._triton.has_triton", lambda: True),
-    ):
+
+    def with_stub(*args, **kwargs):  # A module that is first imported inside the block keeps this function.
+        return driver._active is stub or has_triton(*args, **kwargs)
+
+    with mock.patch.object(driver, "_active", stub), mock.patch("torch.utils._triton.has_triton", with_stub):
         yield
 
 

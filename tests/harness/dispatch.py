@@ -36,6 +36,11 @@ def _table():
     return keys
 
 
+def lists_xpu():
+    """Before torch 2.14, most XPU kernels are listed in another project."""
+    return "XPU" in _table()["index_select.default"]
+
+
 def has_kernel(op, device):
     """`op` is ``aten.name.overload``, or ``aten.name`` for any overload. `device` is a device type."""
     namespace, name, *overload = op.split(".")
@@ -45,8 +50,8 @@ def has_kernel(op, device):
         keys = _table().get(f"{name}.{overload}", set()) if namespace == "aten" else set()
         if key in keys or any(found.startswith("Composite") and "Nested" not in found for found in keys):
             return True
-        # Most XPU kernels are listed outside torch. Take an operator that both other GPUs have as portable.
-        if key == "XPU" and {"CUDA", "MPS"} <= keys:
+        # Where the table leaves XPU out, take an operator that both other GPUs have as portable.
+        if key == "XPU" and not lists_xpu() and {"CUDA", "MPS"} <= keys:
             return True
         qualified = f"{namespace}::{name}" + ("" if overload == "default" else f".{overload}")
         registered = (key, _COMPOSITE, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")

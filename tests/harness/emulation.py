@@ -35,10 +35,11 @@ def compile_graph(target, gm, inputs, has_floats, **kwargs):
         graph.cache_key, graph.cache_path, graph.cache_linemap = module.__name__, module.__file__, []
         return module
 
+    # Older releases keep one set of Metal headers for all kernels.
     with (
         pretend(target.name),
         mock.patch.object(GraphLowering, "compile_to_module", compile_to_module),
-        mock.patch.object(MetalKernel, "headers", OrderedSet(["utils"])),  # Shared by all kernels otherwise.
+        mock.patch.object(MetalKernel, "headers", OrderedSet(["utils"]), create=True),
     ):
         compiled = compile_fx_inner(gm, inputs, **kwargs)
 
@@ -121,15 +122,20 @@ def _load(source, name):
         r"from torch\._C import _\w+RawStream as get_raw_stream": "get_raw_stream = lambda index: 0",
         rf"with torch\.{name}\._DeviceGuard\(0\):": "if True:",
         rf"torch\.{name}\.set_device\(0\)": "pass",
-        r"async_compile\.triton\(": "emulated_triton(",
+        r"async_compile\.triton\(": "import_kernel(",
+        r"@triton_heuristics\.\w+\(": "@emulated(",
+        r"triton_helpers\.set_driver_to_gpu\(\)": "",
     }.items():
         source = re.sub(pattern, replacement, source)
 
-    def emulated_triton(kernel_name, kernel_source, **_):
-        return triton_kernel.Kernel(kernel_name, kernel_source, name)
+    def emulated(**launch):
+        return lambda function: triton_kernel.Kernel(function, name, **launch)
+
+    def import_kernel(kernel_name, kernel_source, **_):
+        return getattr(cache.import_source(kernel_source, emulated=emulated), kernel_name)
 
     with metal.shaders_on_cpu():
-        module = cache.import_source(source, emulated_triton=emulated_triton)
+        module = cache.import_source(source, emulated=emulated, import_kernel=import_kernel)
     for allocator in ("empty_strided", f"empty_strided_{name}"):
         setattr(module, allocator, _poisoned_empty)
     return module

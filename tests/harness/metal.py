@@ -17,8 +17,9 @@ _SHIM = Path(__file__).parent / "shim"
 _FLAGS = [
     *("-std=c++17", "-O0", "-fPIC", "-w", "-Werror=vla", "-U_FORTIFY_SOURCE", "-fcf-protection=none"),
     *("-fsigned-char", "-fsingle-precision-constant", "-fno-strict-aliasing", "-fwrapv", "-fno-gnu-unique"),
-    *(f"-I{_SHIM}", f"-I{cache.TORCH}/include"),
+    *(f"-I{_SHIM}", f"-I{cache.ROOT}/include", f"-I{cache.TORCH}/include"),
 ]
+_PARTS = ("array", "atomic", "common", "compute", "integer", "limits", "math", "simdgroup", "type_traits")
 _COMMON = ("utils", "error", "atomic", "reduction_utils")
 _DISPATCH = """
 extern "C" const char* dispatch(
@@ -32,6 +33,8 @@ _ERROR_BYTES, _FIRST_MESSAGE = 1 << 15, slice(260, 510)
 
 @functools.cache
 def _precompiled_header():
+    for part in _PARTS:
+        cache.written(f"include/metal_{part}", "#include <metal_stdlib>\n")
     text = "#include <metal_stdlib>\n" + "".join(f"#include <c10/metal/{name}.h>\n" for name in _COMMON)
     key = cache.digest(text, *_FLAGS, *(path.read_text() for path in sorted(_SHIM.iterdir())))
     header = cache.written(f"metal/{key}.h", text)

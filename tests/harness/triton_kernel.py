@@ -18,14 +18,19 @@ _NOT_ON_XPU = {
 }
 
 
+def _with_helpers(function):
+    """The text of a kernel, and of the functions that it calls by a plain name."""
+    named = [function.fn.__globals__.get(name) for name in function.fn.__code__.co_names]
+    helpers = [other for other in named if isinstance(other, triton.JITFunction) and other is not function]
+    return function.src + "".join(map(_with_helpers, helpers))
+
+
 class Kernel:
     """Stands where the wrapper expects Inductor's autotuner."""
 
-    def __init__(self, name, source, device):
-        plain = re.sub(r"^@triton_heuristics\.\w+\(", "LAUNCH = dict(", source, flags=re.M)
-        module = cache.import_source(plain.replace("triton_helpers.set_driver_to_gpu()", ""))
-        self.function = getattr(module, name)
-        self.launch = module.LAUNCH
+    def __init__(self, function, device, **launch):
+        self.function = function
+        self.launch = launch
         self.signature = self.launch["triton_meta"]["signature"]
         self.meta = self.launch["inductor_meta"]
         # A user's kernel lists its configs and a fixed one names its own. The rest leave their blocks open.
@@ -41,15 +46,16 @@ class Kernel:
             if "size_hints" in self.launch and argument.endswith("BLOCK") and argument not in self.config
         ]
         if device == "cuda":
-            cache.built(f"sm90/{cache.digest(source, triton.__version__)}.ptx", self._compile_for_sm90)
+            settings = repr((launch["triton_meta"], self.config, self.options))
+            key = cache.digest(function.cache_key, settings, triton.__version__)
+            cache.built(f"sm90/{key}.ptx", self._compile_for_sm90)
         else:
-            self._check_for_xpu(source)
+            self._check_for_xpu()
 
-    def _check_for_xpu(self, source):
+    def _check_for_xpu(self):
         # Stock passes a dynamic Python float by value as fp64 on every device, which is not ours to change.
         kinds = [kind for name, kind in self.signature.items() if "*" in kind or "in_ptr" not in name]
-        code = re.sub(r"^@triton_heuristics\..*?^\)\n|#[^\n]*", "", source, flags=re.S | re.M)
-        code = code[code.index("@triton.jit") :] + repr(kinds)
+        code = re.sub(r"#.*", "", _with_helpers(self.function)) + repr(kinds)
         for pattern, what in _NOT_ON_XPU.items():
             if match := re.search(pattern, code):
                 raise Rejected(f"an XPU kernel holds {what} ({match[0]}):\n{code}")

@@ -21,6 +21,9 @@ def _calls(source):
 
 def kernels(source):
     found = []
+    for node in ast.parse(source).body:  # Later releases define Triton kernels in the wrapper itself.
+        if isinstance(node, ast.FunctionDef) and len(node.decorator_list) > 1:
+            found.append(_normalise(ast.get_source_segment(source, node)))
     for name, call in _calls(source):
         if name.rpartition(".")[2] in _KERNEL_DEFINERS:
             texts = [argument.value for argument in call.args if isinstance(argument, ast.Constant)]
