@@ -8,6 +8,11 @@ from inductor_nt._patches import Patches
 
 # Feature -> its module, which has `install(patches)`. One that this torch cannot support stays stock.
 _FEATURES: dict[str, str] = {
+    "jagged conversions": ".conversions",
+    "jagged gathers": ".gathers",
+    "ragged reductions": ".reductions",
+    "jagged matmul": ".products",
+    "recomputation of jagged gathers": ".recompute",
     "casting scatter": ".scatter",
 }
 

@@ -24,7 +24,7 @@ def _source_hash() -> str:
     digest = hashlib.sha256()
     for root in (Path(inductor_nt.__file__).parent, Path(__file__).parent):
         for path in sorted(root.rglob("*")):
-            if path.suffix in (".py", ".jinja", ".metal"):
+            if path.suffix in (".py", ".jinja", ".metal", ".h"):
                 digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
     return digest.hexdigest()
 

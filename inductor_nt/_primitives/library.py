@@ -19,7 +19,8 @@ def define(
     save: Callable[..., None] | None = None,
 ) -> Any:
     """Register a primitive and return its overload. `save` is autograd's ``setup_context``."""
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    # Any strides will do, so Inductor need not give an input a buffer of its own.
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     LIBRARY.impl(name, eager, "CompositeExplicitAutograd")
     op = getattr(torch.ops.inductor_nt, name).default
     torch.library.register_fake(op, fake, lib=LIBRARY)

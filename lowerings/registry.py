@@ -1,0 +1,50 @@
+"""Registers lowerings. One that cannot take a call raises `Decline`, and the op's eager kernel runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch._inductor import decomposition, lowering
+from torch._inductor.virtualized import V
+
+from inductor_nt import _decisions
+from inductor_nt._dtypes import require_dtype
+from inductor_nt._patches import Patches
+
+
+class Decline(Exception):
+    """Its message is the reason."""
+
+
+def install_lowerings(patches: Patches, table: Mapping[Any, Callable[..., Any]]) -> None:
+    for op, lower in table.items():
+        patches.set_item(lowering.lowerings, op, _or_fallback(op, lower))
+
+
+def install_decompositions(patches: Patches, table: Mapping[Any, Callable[..., Any]]) -> None:
+    forget = decomposition.fast_random_decomps.cache_clear  # It holds a copy of the table.
+    patches.on_undo(forget)
+    for op, decompose in table.items():
+        patches.set_item(decomposition.decompositions, op, decompose)
+    forget()
+
+
+def _or_fallback(op: Any, lower: Callable[..., Any]) -> Callable[..., Any]:
+    def lower_or_fall_back(*args: Any, **kwargs: Any) -> Any:
+        node = V.graph.current_node
+        for source in (node, *node.all_input_nodes):
+            value = source.meta.get("val")
+            if hasattr(value, "dtype") and value.dim() > 0:
+                require_dtype(value.device, value.dtype)
+        try:
+            if lowering.fallback_node_due_to_unsupported_type(node):
+                raise Decline("Inductor generates no code for this dtype")
+            result = lower(*args, **kwargs)
+        except Decline as reason:
+            _decisions.declined(op, str(reason), node)
+            return lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
+        _decisions.lowered(op, "generated code", node)
+        return result
+
+    return lower_or_fall_back

@@ -1,0 +1,56 @@
+"""What each back end provides, and which one serves a device."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Protocol, cast
+
+import torch
+from torch._inductor import config
+
+from ..builder import Node
+from ..registry import Decline
+
+if TYPE_CHECKING:
+    from ..sequences import Sequences
+    from .folds import Fold
+    from .operand import Operand
+
+
+class Backend(Protocol):
+    """No size passed to these is known to be 0, though a data-dependent one may turn out to be.
+
+    Each kernel checks the offsets, and stays within its buffers whatever they hold.
+    """
+
+    def check(self, sequences: Sequences) -> None:
+        """Only check the offsets. For back ends whose pointwise kernels cannot: the CPU."""
+
+    def row_ids(self, sequences: Sequences) -> Node:
+        """(N,) int32: each row's sequence, or -1."""
+
+    def reduce(self, values: Operand, sequences: Sequences, fold: Fold, dtype: torch.dtype) -> Node:
+        """(N, ...) -> (B, ...) of `dtype`, or (2, B, ...) for a paired fold."""
+
+    def cumsum(self, values: Operand, sequences: Sequences, reverse: bool) -> Node:
+        """(N, ...) -> (N, ...)"""
+
+    def matmul(self, values: Operand, dense: Operand, sequences: Sequences) -> Node:
+        """(N, H, K), (B, H, K, E) -> (N, H, E)"""
+
+    def contract(self, left: Operand, right: Operand, sequences: Sequences) -> Node:
+        """(N, H, K), (N, H, E) -> (B, H, K, E)"""
+
+
+# Device type -> its module, and the code generator that Inductor must be using there.
+_BACKENDS = {
+    "cpu": (".cpp", lambda: config.cpu_backend == "cpp"),
+    "cuda": (".triton", lambda: config.cuda_backend == "triton"),
+    "xpu": (".triton", lambda: True),
+}
+
+
+def backend_for(device: torch.device) -> Backend:
+    if device.type not in _BACKENDS or not _BACKENDS[device.type][1]():
+        raise Decline(f"there are no segment kernels for the code generator in use on {device.type}")
+    return cast(Backend, importlib.import_module(_BACKENDS[device.type][0], __package__))

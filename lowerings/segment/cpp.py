@@ -1,0 +1,68 @@
+"""The C++ segment kernels, for the CPU."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from inductor_nt._dtypes import accumulator
+
+from ..builder import Node
+from .cpp_kernel import cpp_kernel
+from .folds import Fold
+from .operand import Operand
+
+if TYPE_CHECKING:
+    from ..sequences import Sequences
+
+
+def check(sequences: Sequences) -> None:
+    cpp_kernel("check.cpp.jinja", None, torch.int32, sequences, {})
+
+
+def row_ids(sequences: Sequences) -> Node:
+    return cpp_kernel("row_ids.cpp.jinja", [sequences.total], torch.int32, sequences, {})
+
+
+def reduce(values: Operand, sequences: Sequences, fold: Fold, dtype: torch.dtype) -> Node:
+    empty = fold.empty(values.dtype)
+    return cpp_kernel(
+        "reduce.cpp.jinja",
+        [*([2] if fold.paired else []), sequences.batch, *values.size[1:]],
+        dtype,
+        sequences,
+        {"values": values},
+        fuse_consumers=not fold.paired,
+        fold=fold,
+        wide=accumulator(values.dtype),
+        # The lowest int64 has no literal.
+        empty=f"{empty + 1}LL - 1" if isinstance(empty, int) and empty < 0 else repr(empty),
+    )
+
+
+def cumsum(values: Operand, sequences: Sequences, reverse: bool) -> Node:
+    wide = accumulator(values.dtype)
+    return cpp_kernel(
+        "cumsum.cpp.jinja",
+        values.size,
+        values.dtype,
+        sequences,
+        {"values": values},
+        wide=wide,
+        reverse=reverse,
+    )
+
+
+def matmul(values: Operand, dense: Operand, sequences: Sequences) -> Node:
+    size, operands = [*values.size[:2], dense.size[3]], {"values": values, "dense": dense}
+    return cpp_kernel(
+        "matmul.cpp.jinja", size, values.dtype, sequences, operands, wide=accumulator(values.dtype)
+    )
+
+
+def contract(left: Operand, right: Operand, sequences: Sequences) -> Node:
+    size, operands = [sequences.batch, *left.size[1:], right.size[2]], {"left": left, "right": right}
+    return cpp_kernel(
+        "contract.cpp.jinja", size, left.dtype, sequences, operands, wide=accumulator(left.dtype)
+    )

@@ -1,0 +1,132 @@
+// Reading the offsets, and sharing out the work. The package's docstring explains slots, spans and tiles.
+#ifndef INDUCTOR_NT_SEQUENCES
+#define INDUCTOR_NT_SEQUENCES
+#include <ATen/cpu/vec/vec.h>
+#include <algorithm>
+#include <cstring>
+#include <exception>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+namespace inductor_nt {
+
+struct Span {
+  int64_t sequence, start, end, limit;  // Rows from end to limit belong to no sequence.
+};
+
+template <class Offset, class Length>
+struct Sequences {
+  const Offset* offsets;
+  const Length* lengths;  // May be null.
+  int64_t batch, total;
+
+  // Throws unless the offsets are valid, so nothing later needs to doubt them.
+  Sequences(const Offset* offsets, const Length* lengths, int64_t batch, int64_t total)
+      : offsets(offsets), lengths(lengths), batch(batch), total(total) {
+    using std::to_string;
+    for (int64_t b = 0; b < batch; b++) {
+      const int64_t start = offsets[b], limit = offsets[b + 1];
+      if (start < 0)
+        fail("offsets must not be negative, but offsets[" + to_string(b) + "] is " + to_string(start));
+      if (limit < start)
+        fail("offsets must not decrease, but offsets[" + to_string(b) + "] is " + to_string(start) +
+             " and the next is " + to_string(limit));
+      if (limit > total)
+        fail("offsets pass the end of the values: offsets[" + to_string(b + 1) + "] is " + to_string(limit) +
+             ", with " + to_string(total) + " rows");
+      if (lengths && (lengths[b] < 0 || lengths[b] > limit - start))
+        fail("lengths must not be negative or overrun the next offset, but lengths[" + to_string(b) + "] is " +
+             to_string(lengths[b]) + ", with room for " + to_string(limit - start));
+    }
+  }
+
+  [[noreturn]] static void fail(const std::string& cause) { throw std::runtime_error("inductor_nt: " + cause); }
+
+  // Sequences -1 and `batch` are the rows before and after all others.
+  Span span(int64_t b) const {
+    if (b < 0) return {b, 0, 0, batch ? int64_t(offsets[0]) : 0};
+    const int64_t start = batch ? int64_t(offsets[b]) : 0;
+    if (b == batch) return {b, start, start, total};
+    return {b, start, lengths ? start + lengths[b] : int64_t(offsets[b + 1]), offsets[b + 1]};
+  }
+
+  Span span_of_row(int64_t row) const {
+    return span(batch ? std::upper_bound(offsets, offsets + batch + 1, row) - offsets - 1 : 0);
+  }
+
+  // Tiles grow with the batch, which bounds the number of partial results that are added one by one.
+  int64_t tile_height(int64_t least) const { return std::max(least, total / 512 + 1); }
+};
+
+// Grows as needed, and does not keep its contents when it does.
+template <class T>
+struct Scratch {
+  std::unique_ptr<T[]> data;
+  int64_t size = 0;
+
+  T* reserve(int64_t count) {
+    if (count > size) data.reset(new T[size = count]);
+    return data.get();
+  }
+};
+
+// Loops that the threads of one OpenMP region share. An exception must not leave such a region, so it waits.
+struct Team {
+  std::exception_ptr error;
+
+  template <class Body>
+  void each(int64_t count, Body body) {
+    const int64_t grain = std::max<int64_t>(1, count / (32 * omp_get_num_threads()));
+#pragma omp for schedule(dynamic, grain)
+    for (int64_t i = 0; i < count; i++) {
+      try {
+        body(i);
+      } catch (...) {
+#pragma omp critical
+        error = std::current_exception();
+      }
+    }
+  }
+
+  // Calls body(slot, span, skipped) for every tile but the first of its span, which starts `skipped` rows in.
+  template <class S, class Body>
+  void each_later_tile(const S& sequences, int64_t tile, Body body) {
+    each(sequences.total / tile + 1, [&](int64_t slot) {
+      const Span span = sequences.span_of_row(slot * tile);
+      const int64_t skipped = (slot - span.start / tile) * tile;
+      if (skipped > 0 && skipped < span.limit - span.start) body(slot, span, skipped);
+    });
+  }
+
+  // Calls body(span, skipped) for every tile.
+  template <class S, class Body>
+  void each_tile(const S& sequences, int64_t tile, Body body) {
+    each_later_tile(sequences, tile, [&](int64_t, Span span, int64_t skipped) { body(span, skipped); });
+    each(sequences.batch + 2, [&](int64_t v) { body(sequences.span(v - 1), 0); });
+  }
+
+  void rethrow() const {
+    if (error) std::rethrow_exception(error);
+  }
+};
+
+template <class From, class To>
+void copy_as(const From* from, To* to, int64_t count) {
+  if constexpr (std::is_same_v<From, To>) {
+    std::memcpy(to, from, count * sizeof(To));
+  } else {
+    at::vec::convert(from, to, count);
+  }
+}
+
+// Zeroes the rows of a tile that belong to no sequence.
+template <class T>
+void zero_gap(T* rows, int64_t width, Span span, int64_t skipped, int64_t tile) {
+  const int64_t first = std::max(span.start + skipped, span.end);
+  const int64_t last = std::min(span.start + skipped + tile, span.limit);
+  if (first < last) std::memset(static_cast<void*>(rows + first * width), 0, (last - first) * width * sizeof(T));
+}
+
+}  // namespace inductor_nt
+#endif

@@ -1,0 +1,249 @@
+"""Turns a Triton template into an Inductor node. Consumers fuse into it through ``store_output``."""
+
+from __future__ import annotations
+
+import functools
+import math
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import sympy
+import torch
+from torch._inductor import ir
+from torch._inductor.codegen.triton import TritonScheduling
+from torch._inductor.codegen.triton_utils import should_unwrap_unspec_arg
+from torch._inductor.ops_handler import WrapperHandler
+from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplateKernel
+from torch._inductor.utils import Placeholder, sympy_index_symbol, triton_type
+from torch._inductor.virtualized import V, ops
+from torch.utils._ordered_set import OrderedSet
+
+from inductor_nt._primitives.checks import BAD_OFFSETS
+
+from ..builder import Node, Size, Value
+from .extern import contiguous_layout, dependencies
+from .operand import Operand
+from .text import TEMPLATES
+
+if TYPE_CHECKING:
+    from ..sequences import Sequences
+
+
+class Launch(NamedTuple):
+    programs: Size
+    warps: int = 4
+    stages: int = 1
+
+
+def triton_kernel(
+    template: str,
+    launch: Launch,
+    size: Sequence[Size],
+    dtype: torch.dtype,
+    sequences: Sequences,
+    operands: dict[str, Operand],
+    constants: dict[str, Any],
+    fuse_consumers: bool = False,
+    **context: Any,
+) -> Node:
+    """`constants` become ``tl.constexpr``s. `context` and the operands, by name, are for Jinja."""
+    layout = contiguous_layout(sequences.device, dtype, size)
+    buffers, symbols = dependencies(sequences, operands.values())
+    # Doubled, because masked lanes count past the end.
+    reach = 2 * sympy.Max(
+        sequences.total, sequences.batch, math.prod(size), *(math.prod(x.size) for x in operands.values())
+    )
+    small = TritonScheduling.can_use_32bit_indexing(reach, buffers)
+    constants = {**constants, "INDEX_DTYPE": "tl.int32" if small else "tl.int64"}
+    context = {**context, **operands, "sequences": sequences, "bad_offsets": repr(BAD_OFFSETS)}
+
+    def make_kernel_render(node: Node, hint_override: int | None = None) -> tuple[Any, Callable[[], Any]]:
+        kernel = _Kernel(node, launch, constants)
+        hooks = {
+            "fetch": kernel.fetch,
+            "pointer": kernel.pointer,
+            "value": kernel.value,
+            "output": kernel.output,
+        }
+        return kernel, functools.partial(
+            kernel.render, TEMPLATES.get_template(template), {**context, **hooks}
+        )
+
+    node = ir.TritonTemplateBuffer(layout=layout, inputs=buffers, make_kernel_render=make_kernel_render)
+    node.subgraph_inps = symbols
+    if not fuse_consumers:
+        V.graph.no_fuse_buffer_names.add(node.get_name())
+    return ir.TensorBox.create(node)
+
+
+@SymbolicGridFn
+def _grid(programs: Size, meta: dict[str, Any]) -> tuple[Size, int, int]:
+    return programs, 1, 1  # The other two dims stop at 65,535.
+
+
+class _Kernel(TritonTemplateKernel):
+    def __init__(self, node: Node, launch: Launch, constants: dict[str, Any]) -> None:
+        self._constants = constants
+        defines = "".join(f"{name}: tl.constexpr = {value}\n" for name, value in constants.items())
+        super().__init__(
+            kernel_name=str(Placeholder.KERNEL_NAME),
+            input_nodes=(),
+            output_node=node,
+            defines=defines,
+            num_stages=launch.stages,
+            num_warps=launch.warps,
+            grid_fn=_grid,
+            meta=constants,
+            call_sizes=[launch.programs],
+            epilogue_fn=lambda result: V.ops.to_dtype(result, node.get_dtype(), src_dtype=result.dtype),
+        )
+
+    @property
+    def index_dtype(self) -> str:
+        return self._constants["INDEX_DTYPE"]
+
+    def text(self, expression: Size) -> str:
+        return self.kexpr(self.rename_indexing(sympy.sympify(expression)))
+
+    def value(self, size: Size) -> str:
+        """A size as a Triton scalar."""
+        return f"tl.full([], {self.text(size)}, INDEX_DTYPE)"
+
+    def pointer(self, tensor: Node) -> str:
+        name, offset = self.args.input(tensor.get_name()), tensor.get_layout().offset
+        return name if offset == 0 else f"({name} + {self.text(offset)})"
+
+    def output(self) -> str:
+        return self.args.output(self.output_node.get_name())
+
+    def fetch(
+        self,
+        result: str,
+        operand: Operand,
+        *axes: tuple[str, str, Sequence[str]],
+        sequence: Any = None,
+        widen: bool = True,
+    ) -> str:
+        """Lines that set `result` to a block of `operand`. Lanes that are masked off hold anything.
+
+        Each axis is (index variable, mask variable, block shape). With fewer axes than dims, the last one
+        counts through all remaining dims. `sequence` is the axis of the rows' sequences.
+        """
+        with self.create_subgraph_body(f"fetch {len(self.subgraph_bodies)}"):
+            handler = _Inliner(self, widen)
+            index = [handler.axis(*axis) for axis in axes]
+            if len(index) != len(operand.size):
+                handler.ranges[index[1]] = operand.width
+                index[1:] = operand.unflatten(index[1])
+            with V.set_ops_handler(handler):
+                value = operand.load(index, sequence and handler.axis(*sequence))
+            self.codegen_body()
+            self.body.writeline(f"{result} = {value}")
+            self.cse.invalidate(OrderedSet())
+            return textwrap.dedent(self.body.getvalue()).strip()
+
+
+class _Inliner(WrapperHandler):
+    """Evaluates a Pointwise body on a template's own block. Each load keeps the smallest shape that it can."""
+
+    def __init__(self, kernel: _Kernel, widen: bool) -> None:
+        super().__init__(V.get_ops_handler())
+        self.kernel = kernel
+        self.widen = widen
+        self.ranges: dict[sympy.Symbol, Size] = {}
+        self.conditions: list[Value] = []
+        self.rank = 0
+
+    def axis(self, index: str, mask: str, shape: Sequence[str]) -> sympy.Symbol:
+        self.rank = len(shape)
+        variable = self.kernel.cse.generate(
+            self.kernel.compute, index, dtype=self.index_type, shape=tuple(shape)
+        )
+        variable.mask_vars.update([mask] if mask else [])
+        return sympy_index_symbol(str(variable))
+
+    @property
+    def index_type(self) -> torch.dtype:
+        return torch.int32 if self.kernel.index_dtype == "tl.int32" else torch.int64
+
+    def _sources(self, index: sympy.Expr) -> list[Value]:
+        known = self.kernel.cse.varname_map
+        return [known[symbol.name] for symbol in sorted(index.free_symbols, key=str) if symbol.name in known]
+
+    def _emit(self, code: str, dtype: torch.dtype, sources: Sequence[Value]) -> Value:
+        shape = ["1"] * self.rank
+        for source in sources:
+            for dim, extent in enumerate(reversed(source.shape), 1):
+                shape[-dim] = str(extent) if str(extent) != "1" else shape[-dim]
+        variable = self.kernel.cse.generate(self.kernel.compute, code, dtype=dtype, shape=tuple(shape))
+        variable.mask_vars.update(mask for source in sources for mask in source.mask_vars)
+        return variable
+
+    def _mask(self, sources: Sequence[Value]) -> str:
+        masks = sorted({mask for source in sources for mask in source.mask_vars})
+        return " & ".join([*masks, *map(str, self.conditions)])
+
+    def _block(self, index: Size) -> tuple[str, list[Value]]:
+        index = V.graph.sizevars.simplify_with_ranges(sympy.sympify(index), self.ranges)
+        sources, text = self._sources(index), self.kernel.text(index)
+        return text if sources else f"tl.full({[1] * self.rank}, {text}, INDEX_DTYPE)", sources
+
+    def load(self, name: str, index: sympy.Expr) -> Value:
+        dtype, argument = V.graph.get_dtype(name), self.kernel.args.input(name)
+        address, sources = self._block(index)
+        sources += self.conditions
+        if should_unwrap_unspec_arg(name):  # A CPU scalar, passed by value.
+            code = f"tl.full({[1] * self.rank}, {argument}, {triton_type(dtype)})"
+        else:
+            mask = self._mask(sources)
+            code = f"tl.load({argument} + ({address}){f', {mask}, other=0.0' if mask else ''})"
+        if dtype == torch.bool:
+            code += ".to(tl.int1)"
+        elif dtype in (torch.float16, torch.bfloat16) and self.widen:
+            code, dtype = code + ".to(tl.float32)", torch.float32
+        return self._emit(code, dtype, sources)
+
+    def index_expr(self, index: Size, dtype: torch.dtype) -> Value:
+        dtype = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+        if not sympy.sympify(index).is_integer and not self._sources(sympy.sympify(index)):
+            return self._emit(
+                f"tl.full({[1] * self.rank}, {self.kernel.text(index)}, {triton_type(dtype)})", dtype, []
+            )
+        text, sources = self._block(index)
+        return self._emit(f"({text}).to({triton_type(dtype)})", dtype, sources)
+
+    value_expr = index_expr
+
+    def indirect_indexing(
+        self, value: Value, size: Size, check: bool = True, wrap_neg: bool = True
+    ) -> sympy.Symbol:
+        extent = self.kernel.text(size)
+        if wrap_neg:
+            value = self._emit(f"tl.where({value} < 0, {value} + {extent}, {value})", value.dtype, [value])
+        if check:
+            self._require(
+                f"(0 <= {value}) & ({value} < {extent})",
+                [value],
+                f"index out of bounds: 0 <= index < {extent}",
+            )
+        return sympy_index_symbol(str(self._emit(f"{value}.to(INDEX_DTYPE)", self.index_type, [value])))
+
+    def check_bounds(self, index: sympy.Expr, size: Size, lower: bool, upper: bool) -> None:
+        text, sources = self._block(index)
+        self._require(f"(0 <= {text}) & ({text} < {self.kernel.text(size)})", sources, "index out of bounds")
+
+    def device_assert_async(self, condition: Value, message: str) -> None:
+        self._require(str(condition), [condition], message)
+
+    def _require(self, condition: str, sources: list[Value], message: str) -> None:
+        mask = self._mask([*sources, *self.conditions])
+        self.kernel.compute.writeline(
+            f"tl.device_assert(({condition}){f' | ~({mask})' if mask else ''}, {message!r})"
+        )
+
+    def masked(self, mask: Value, body: Callable[[], Value], other: Any) -> Value:
+        self.conditions.append(mask)
+        result = ops._unwrap(body())
+        self.conditions.pop()
+        return ops._unwrap(ops.where(mask, result, ops.constant(other, result.dtype)))

@@ -1,0 +1,106 @@
+"""The offsets and lengths of a jagged tensor, as lowerings use them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import sympy
+import torch
+from torch._inductor import ir
+from torch._inductor.virtualized import V, ops
+
+from inductor_nt._primitives.checks import BAD_OFFSETS
+
+from .builder import Node, Size, Value, as_index, clamp, full, is_empty, scalar
+from .segment.backend import backend_for
+
+T = TypeVar("T")
+
+# Per graph, what has been derived from each set of offsets. Inference graphs get no CSE from Inductor.
+_derived: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
+
+
+def _in_memory(tensor: Node) -> Node:
+    return ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(tensor))
+
+
+class Sequences:
+    """B sequences within `total` rows. `offsets` and `lengths` are contiguous buffers.
+
+    Nothing here trusts their contents: every kernel clamps what it reads from them.
+    """
+
+    def __init__(self, offsets: Node, lengths: Node | None, total: Size) -> None:
+        self.offsets = _in_memory(offsets)
+        self.lengths = None if lengths is None else _in_memory(lengths)
+        self.total = sympy.sympify(total)
+        self.batch = sympy.sympify(offsets.get_size()[0] - 1)
+        self.device = offsets.get_device()
+        self._offset = self.offsets.make_loader()
+        self._length = None if self.lengths is None else self.lengths.make_loader()
+
+    @property
+    def tensors(self) -> list[Node]:
+        return [self.offsets] if self.lengths is None else [self.offsets, self.lengths]
+
+    def _cache(self) -> tuple[dict[Any, Any], Any]:
+        names = [tensor.get_name() for tensor in self.tensors]
+        if any(name in V.graph.mutated_buffers for name in names):
+            return {}, None
+        key = (*names, *(tensor.get_layout().offset for tensor in self.tensors), self.batch, self.total)
+        return _derived.setdefault(V.graph, {}), key
+
+    def _once(self, what: str, make: Callable[[], T]) -> T:
+        cache, key = self._cache()
+        if (what, key) not in cache:
+            cache[what, key] = make()
+        return cache[what, key]
+
+    def row_ids(self) -> Node:
+        """Each row's sequence, or -1, as int32. The kernel that computes them checks the offsets too."""
+        if is_empty(self.batch, self.total):
+            return full(self.offsets, [self.total], -1, torch.int32)
+        return self._once("row ids", lambda: backend_for(self.device).row_ids(self))
+
+    def row_ids_name(self) -> str | None:
+        """The buffer that holds the row ids, if some op has asked for them."""
+        cache, key = self._cache()
+        return cache["row ids", key].get_name() if ("row ids", key) in cache else None
+
+    def start(self, sequence: Size) -> Value:
+        """As given, so only for a sequence that `row_ids` named."""
+        return ops.to_dtype(self._offset([sequence]), torch.int64)
+
+    def locator(self) -> Callable[[Size], tuple[Value, sympy.Expr]]:
+        """For a kernel body: row -> (whether it has a sequence, that sequence or else 0)."""
+        load = self.row_ids().make_loader()
+
+        def locate(row: Size) -> tuple[Value, sympy.Expr]:
+            sequence, zero = load([row]), scalar(0, torch.int32)
+            return ops.ge(sequence, zero), as_index(ops.maximum(sequence, zero), self.batch)
+
+        return locate
+
+    def checked_bounds(self) -> Callable[[Size], tuple[Value, Value]]:
+        """For a kernel body: sequence -> (its first row, the row after its last), both within the values."""
+        # An exception inside an OpenMP region ends the process, so the CPU checks in a call of its own.
+        in_kernel = self.device.type != "cpu"
+        if not in_kernel:
+            self._once("check", lambda: backend_for(self.device).check(self))
+
+        def bounds(sequence: Size) -> tuple[Value, Value]:
+            zero, total = scalar(0), scalar(self.total)
+            start, limit = self.start(sequence), self.start(sequence + 1)
+            end = limit
+            valid = ops.logical_and(ops.ge(start, zero), ops.le(limit, total))
+            if self._length is not None:
+                end = ops.add(start, ops.to_dtype(self._length([sequence]), torch.int64))
+                valid = ops.logical_and(valid, ops.le(end, limit))
+            if in_kernel:
+                ops.device_assert_async(ops.logical_and(valid, ops.le(start, end)), BAD_OFFSETS)
+            start = clamp(start, zero, total)
+            return start, clamp(end, start, total)
+
+        return bounds
