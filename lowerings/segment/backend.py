@@ -47,6 +47,7 @@ _BACKENDS = {
     "cpu": (".cpp", lambda: config.cpu_backend == "cpp"),
     "cuda": (".triton", lambda: config.cuda_backend == "triton"),
     "xpu": (".triton", lambda: True),
+    "mps": (".metal", lambda: True),
 }
 
 

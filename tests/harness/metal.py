@@ -59,6 +59,8 @@ class _Shader:
             tensors.insert(error_buf_idx, errors)
         if len(tensors) != signature.buffers:
             raise Rejected(f"{name} takes {signature.buffers} buffers and was given {len(tensors)}")
+        if group_size is not None and len(_listed(group_size)) != len(_listed(threads or 1)):
+            raise Rejected(f"{name}: threads and group_size must have as many dims")
         grid = _extents(tensors[0].numel() if threads is None else threads)
         group = _extents(min(max(grid[0], 1), signature.max_threads) if group_size is None else group_size)
         if max(grid) >= 2**32 or (math.prod(grid) and not 0 < math.prod(group) <= signature.max_threads):
@@ -92,9 +94,12 @@ def _as_tensor(argument):
     return argument.float() if argument.dtype == torch.float64 and argument.dim() == 0 else argument
 
 
+def _listed(sizes):
+    return [sizes] if isinstance(sizes, int) else list(sizes)
+
+
 def _extents(sizes):
-    sizes = [sizes] if isinstance(sizes, int) else list(sizes)
-    return sizes + [1] * (3 - len(sizes))
+    return [*_listed(sizes), 1, 1][:3]
 
 
 def compile_shader(source):

@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 import torch
 import triton.language as tl
+from triton._C.libtriton import interpreter as memory
 from triton.language import core
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
@@ -87,10 +88,10 @@ class _Builder(InterpreterBuilder):
             return super().create_atomic_rmw(op, pointers, value, mask, *args)
         old = np.zeros_like(value.data)  # Adding is the only atomic that 16-bit floats have.
         for lane in map(tuple, np.argwhere(mask.data)):
-            pointer = TensorHandle(pointers.data[lane].reshape(1), pointers.dtype)
-            before = self.create_load(pointer, None, None, False)
+            pointer, live = pointers.data[lane].reshape(1), np.ones(1, bool)
+            before = TensorHandle(memory.load(pointer, live, old[lane].reshape(1), old.dtype), dtype)
             after = self.create_fadd(before, TensorHandle(value.data[lane].reshape(1), dtype))
-            self.create_store(pointer, after, None, None)
+            memory.store(pointer, after.data, live)
             old[lane] = before.data[0]
         return TensorHandle(old, dtype)
 

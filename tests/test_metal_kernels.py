@@ -1,0 +1,173 @@
+"""What is particular to the Metal segment kernels: their block sizes, inlined producers and buffer limit."""
+
+import pytest
+import torch
+from harness import DeviceAssertion, Target
+from torch.testing import assert_close
+
+from inductor_nt import ops
+
+pytestmark = pytest.mark.targets("mps")
+
+# Name -> (the op, what it means for one sequence, whether its result has a row for each row).
+OPS = {
+    "sum": (ops.sum, lambda x: x.sum(0), False),
+    "amax": (ops.amax, lambda x: torch.cat([x, x.new_full((1, *x.shape[1:]), lowest(x))]).amax(0), False),
+    "logsumexp": (ops.logsumexp, lambda x: x.logsumexp(0), False),
+    "argmin": (ops.argmin, lambda x: x.argmin(0) if len(x) else x.new_zeros(x.shape[1:]).long(), False),
+    "cumsum": (ops.cumsum, lambda x: x.cumsum(0), True),
+    "softmax": (ops.softmax, lambda x: x.softmax(0), True),
+}
+
+
+def lowest(x):
+    return torch.finfo(torch.float32).min if x.is_floating_point() else torch.iinfo(x.dtype).min
+
+
+def layout(sizes, gap, device):
+    """Offsets, lengths, each sequence's rows, and their total, with `gap` unused rows around each sequence."""
+    offsets = torch.tensor([gap, *(size + gap for size in sizes)]).cumsum(0)
+    rows = [slice(start, start + size) for start, size in zip(offsets.tolist(), sizes)]
+    lengths = torch.tensor(sizes, device=device) if gap else None
+    return offsets.to(device), lengths, rows, int(offsets[-1]) + gap
+
+
+def loop(function, values, rows, per_row):
+    results = [function(values[each]) for each in rows]
+    if not per_row:
+        return torch.stack(results)
+    whole = results[0].new_zeros(len(values), *results[0].shape[1:])
+    for each, result in zip(rows, results):
+        whole[each] = result
+    return whole
+
+
+def check(actual, expected):
+    assert_close(actual.cpu(), expected.to(actual.dtype), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "trailing", "gap", "dynamic"),
+    [
+        ([0, 3, 1, 0, 700, 2] + [1] * 60, (37,), 0, True),  # Sequences share a threadgroup.
+        ([2500, 0, 1024, 1025], (), 3, False),  # One column, and rows that end at a tile's edge.
+        ([513, 256, 90], (2, 3), 2, True),
+    ],
+    ids=["heavy tail", "one column", "holes"],
+)
+def test_folds_and_scans(target, sizes, trailing, gap, dynamic):
+    offsets, lengths, rows, total = layout(sizes, gap, target.device)
+    values = torch.randn(total, *trailing)
+
+    def fn(values, offsets, lengths):
+        return [op(values, offsets, lengths=lengths) for op, _, _ in OPS.values()]
+
+    results = target.compile(fn, dynamic=dynamic)(values.to(target.device), offsets, lengths)
+    for actual, (_, meaning, per_row) in zip(results, OPS.values()):
+        check(actual, loop(meaning, values.double(), rows, per_row))
+    assert target.fallbacks() == []
+
+
+def test_integers_stay_exact(target):
+    offsets, _, rows, total = layout([300, 0, 5], 0, target.device)
+    values = torch.randint(-(2**53), -(2**52), (total, 3)) * 2 + 1
+    chosen = [OPS[name] for name in ("sum", "amax", "argmin", "cumsum")]
+    results = target.compile(lambda x, o: [op(x, o) for op, _, _ in chosen])(
+        values.to(target.device), offsets
+    )
+    for actual, (_, meaning, per_row) in zip(results, chosen):
+        assert torch.equal(actual.cpu(), loop(meaning, values, rows, per_row))
+
+
+def test_cumsum_gradient_runs_backwards(target):
+    offsets, lengths, rows, total = layout([600, 0, 7], 2, target.device)
+    values, grad = torch.randn(total, 9, device=target.device, requires_grad=True), torch.randn(total, 9)
+    target.compile(ops.cumsum)(values, offsets, lengths=lengths).backward(grad.to(target.device))
+    check(values.grad, loop(lambda x: x.flip(0).cumsum(0).flip(0), grad.double(), rows, True))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "heads", "depth", "width", "dtype"),
+    [
+        ([300, 0, 70, 1], (), 35, 70, torch.float32),
+        ([3, 0, 600] + [1] * 90, (2,), 3, 5, torch.int32),
+        ([20, 9], (3,), 9, 12, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_products(target, sizes, heads, depth, width, dtype):
+    offsets, lengths, rows, total = layout(sizes, 2, target.device)
+    shapes = (total, *heads, depth), (total, *heads, width), (len(sizes), *heads, depth, width)
+    left, right, dense = operands = [torch.randint(-2, 3, shape).double() for shape in shapes]
+
+    def fn(left, right, dense, offsets, lengths):
+        return ops.matmul(left, dense, offsets, lengths=lengths), ops.contract(
+            left, right, offsets, lengths=lengths
+        )
+
+    operands = [operand.to(target.device, dtype) for operand in operands]
+    product, contraction = target.compile(fn, dynamic=True)(*operands, offsets, lengths)
+    expected = torch.zeros_like(right)
+    for each, matrix in zip(rows, dense):
+        expected[each] = torch.einsum("n...k,...ke->n...e", left[each], matrix)
+    assert torch.equal(product.cpu(), expected.to(dtype))
+    expected = torch.stack([torch.einsum("n...k,n...e->...ke", left[each], right[each]) for each in rows])
+    assert torch.equal(contraction.cpu(), expected.to(dtype))
+    assert target.fallbacks() == []
+
+
+def test_producers_are_inlined(target):
+    def produce(table, index, other, scale):
+        gathered = torch.nn.functional.pad(table[index], (1, 2), value=0.5)
+        return torch.where(other > 0, gathered.float().erf() * scale, other.float() / other.shape[0])
+
+    offsets, _, rows, total = layout([300, 0, 40], 0, target.device)
+    inputs = torch.randn(9, 4).bfloat16(), torch.randint(-9, 9, (total,)), torch.randn(7, total).half().T
+    compiled = target.compile(lambda offsets, *args: ops.sum(produce(*args), offsets), dynamic=True)
+    for scale in (1.5, -2.0):
+        actual = compiled(offsets, *(tensor.to(target.device) for tensor in inputs), scale)
+        check(actual, loop(lambda x: x.sum(0), produce(*inputs, scale).double(), rows, False))
+    assert len(target.kernels()) == 2
+    assert max(allocation.numel for allocation in target.allocations()) < total
+
+
+def test_inlined_gather_checks_its_index(target):
+    compiled = Target("mps", emulated=True).compile(
+        lambda table, index, offsets: ops.sum(table[index], offsets)
+    )
+    with pytest.raises(DeviceAssertion, match="index out of bounds"):
+        compiled(torch.ones(3, 2), torch.tensor([0, 3] * 100), torch.tensor([0, 200]))
+
+
+@pytest.mark.parametrize("count", [24, 27])
+def test_producer_with_many_inputs_stays_within_31_buffers(target, count):
+    offsets, lengths, rows, total = layout([4, 2], 1, target.device)
+    terms = [torch.randn(total, 3, device=target.device) for _ in range(count)]
+    compiled = target.compile(
+        lambda terms: ops.sum(sum(terms), offsets, lengths=lengths),
+        dynamic=True,
+        options={"realize_acc_reads_threshold": 64, "realize_opcount_threshold": 200},
+    )
+    check(compiled(terms), loop(lambda x: x.sum(0), sum(terms).cpu().double(), rows, False))
+    assert len(target.kernels()) == (2 if count == 24 else 3)
+
+
+BAD_OFFSETS = [[0, 500, 300, 600], [-1, 5, 9, 600], [0, 5, 9, 601], [2**62, -(2**62), 2**63 - 1, -(2**63)]]
+BAD_LENGTHS = [[5, -1, 3], [5, 5, 3], [0, 0, 2**63 - 1]]
+
+
+@pytest.mark.parametrize("name", ["sum", "cumsum", "row_ids", "matmul", "contract"])
+def test_bad_offsets_assert_and_touch_nothing_outside(target, name):
+    fn = {
+        "sum": lambda x, o, n: ops.sum(x, o, lengths=n),
+        "cumsum": lambda x, o, n: ops.cumsum(x, o, lengths=n),
+        "row_ids": lambda x, o, n: ops.row_ids(o, len(x), lengths=n),
+        "matmul": lambda x, o, n: ops.matmul(x, x[:27].view(3, 9, 9), o, lengths=n),
+        "contract": lambda x, o, n: ops.contract(x, x, o, lengths=n),
+    }[name]
+    compiled = Target("mps", emulated=True).compile(fn)  # Only the emulation sees a stray access.
+    cases = [(torch.tensor(offsets), None) for offsets in BAD_OFFSETS]
+    cases += [(torch.tensor([0, 5, 9, 600]), torch.tensor(lengths)) for lengths in BAD_LENGTHS]
+    for offsets, lengths in cases:
+        with pytest.raises(DeviceAssertion, match="offsets must not decrease"):
+            compiled(torch.ones(600, 9), offsets, lengths)
