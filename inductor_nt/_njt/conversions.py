@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from .. import _primitives, ops
 from .._patches import Patches
 from .._primitives.convert import padding_as
 from .._primitives.sequences import offsets_of, read_size
+from .derived import name_offsets
 from .dispatch import on_install, overrides, overrides_aten
 from .jagged import Jagged, hint, is_njt
 
@@ -67,9 +69,10 @@ def nested_from_padded(
     return Jagged(values, offsets, None, ragged_idx, min_seqlen, max_seqlen).wrap(values)
 
 
-def pack(x: Jagged, starts: Tensor, sizes: Tensor) -> Jagged:
+def pack(x: Jagged, starts: Tensor, sizes: Tensor, *recipe: Any) -> Jagged:
     """`sizes[b]` rows from `starts[b]` on, with nothing between them. Syncs to learn their number."""
     offsets = offsets_of(sizes)
+    name_offsets(offsets, *recipe)
     values = _primitives.repack(x.values, starts, offsets, sizes, read_size(offsets[-1]), False)
     return x._replace(values=values, offsets=offsets, lengths=None)
 
@@ -85,7 +88,7 @@ def clone(input: Any, *, memory_format: torch.memory_format | None = None) -> Te
     if not is_njt(input) or input._lengths is None or memory_format != torch.contiguous_format:
         return NotImplemented
     x = Jagged.of(input)
-    packed = pack(x, x.offsets, x.sizes())
+    packed = pack(x, x.offsets, x.sizes(), input, "drop", 0)
     return packed.wrap(packed.values).contiguous()
 
 
@@ -98,7 +101,7 @@ def _unbind_between_offsets(patches: Patches) -> None:
         if input._lengths is not None or dim != 0 or input.is_meta or is_fake(input._offsets):
             return stock_unbind(input, dim)
         offsets, rows = input._offsets.tolist(), input._ragged_idx - 1
-        sizes = [end - start for start, end in zip(offsets, offsets[1:])]
+        sizes = [end - start for start, end in itertools.pairwise(offsets)]
         return input.values().narrow(rows, offsets[0], offsets[-1] - offsets[0]).split(sizes, rows)
 
     patches.set_item(stock_ops.JAGGED_OPS_TABLE, aten.unbind.int, unbind)

@@ -12,6 +12,7 @@ from torch import Tensor
 from .. import _primitives, ops
 from .._primitives.sequences import offsets_of, read_size
 from .conversions import pack
+from .derived import name_offsets
 from .dispatch import decline, overrides
 from .jagged import Jagged, hint, is_njt, wrap_dim, wrap_dims
 from .operands import conform
@@ -55,7 +56,7 @@ def getitem(input: Tensor, index: Any) -> Tensor:
     if _is_integer(ragged):
         return _pick(x, ragged)
     if not _is_whole(ragged):
-        x = _slice(x, ragged.start, ragged.stop)
+        x = _slice(input, x, ragged.start, ragged.stop)
     return x.wrap(x.values)
 
 
@@ -73,7 +74,7 @@ def _pick(x: Jagged, position: int) -> Tensor:
     return ops.to_padded(x.values, _shifted(x, at * found), 1, lengths=found.long())[:, 0]
 
 
-def _slice(x: Jagged, start: int | None, stop: int | None) -> Jagged:
+def _slice(input: Tensor, x: Jagged, start: int | None, stop: int | None) -> Jagged:
     """A packed copy, which all of stock's ops accept. A view would have holes."""
 
     def span(size: Any, low: Callable[..., Any], high: Callable[..., Any]) -> tuple[Any, Any]:
@@ -90,9 +91,15 @@ def _slice(x: Jagged, start: int | None, stop: int | None) -> Jagged:
         return hint(span(length.shape[0], torch.sym_min, torch.sym_max)[1])
 
     first, sizes = span(x.sizes(), torch.clamp_max, torch.clamp_min)
-    return pack(x, _shifted(x, first), sizes)._replace(
-        min_hint=sliced(x.min_hint), max_hint=sliced(x.max_hint)
-    )
+    packed = pack(x, _shifted(x, first), sizes, input, *_effect_on_length(start or 0, stop))
+    return packed._replace(min_hint=sliced(x.min_hint), max_hint=sliced(x.max_hint))
+
+
+def _effect_on_length(start: int, stop: int | None) -> tuple[Any, ...]:
+    """The same for slices that give the same lengths, such as x[:, 1:] and x[:, :-1]."""
+    if start >= 0 and (stop is None or stop < 0):
+        return "drop", start - (stop or 0)
+    return ("span", 0, -start) if stop is None else ("span", start, stop)
 
 
 def _along(input: Tensor, dim: int, index: Any) -> Tensor:
@@ -111,7 +118,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         return decline("cat", "joining along the batch dim is not supported")
     x = Jagged.of(like)
     if dim == x.ragged_dim:
-        return _join([_as_jagged(tensor, like) for tensor in tensors], sum(map(is_njt, tensors)))
+        return _join(tensors, like)
     parts = [conform(tensor, like, x) for tensor in tensors]
     dim = x.values_dim(dim)
     shape = [-1 if d == dim else size for d, size in enumerate(x.values.shape)]
@@ -131,8 +138,10 @@ def _as_jagged(tensor: Any, like: Any) -> Jagged:
     return Jagged(tensor.movedim(ragged, 1).flatten(0, 1), offsets, None, ragged, hint(width), hint(width))
 
 
-def _join(parts: list[Jagged], ragged_parts: int) -> Tensor:
+def _join(tensors: Sequence[Tensor], like: Any) -> Tensor:
+    parts = [_as_jagged(tensor, like) for tensor in tensors]
     offsets = offsets_of(functools.reduce(torch.add, [part.sizes() for part in parts]))
+    name_offsets(offsets, "cat", *(t if is_njt(t) else t.shape[like._ragged_idx] for t in tensors))
     holes = any(part.lengths is not None for part in parts)
     total = read_size(offsets[-1]) if holes else sum(part.total for part in parts)
     dtype = functools.reduce(torch.promote_types, [part.values.dtype for part in parts])
@@ -144,7 +153,7 @@ def _join(parts: list[Jagged], ragged_parts: int) -> Tensor:
         target = torch.cat([target[:-1] + part.sizes(), offsets[-1:]])
     # The longest length is known only if at most one part is ragged. A mere bound would widen the padding.
     bounds = [part.max_seqlen for part in parts]
-    known = ragged_parts == 1 and all(bound is not None for bound in bounds)
+    known = sum(map(is_njt, tensors)) == 1 and all(bound is not None for bound in bounds)
     longest = sum(bounds) if known else None  # type: ignore[arg-type]
     values = functools.reduce(torch.add, moved)  # Each row is zero in all parts but one.
     return Jagged(values, offsets, None, parts[0].ragged_dim, None, hint(longest)).wrap(values)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -89,9 +89,11 @@ class Jagged(NamedTuple):
         """The values, with `fill` in the rows outside every sequence."""
         return sequences.fill_outside(self.values, self.offsets, self.lengths, fill)
 
-    def without_holes(self) -> Tensor:
-        """The values for a dense op with weights, whose gradient a NaN in a hole would reach."""
-        return self.values if self.lengths is None else self.filled()
+    def map_with_weights(self, dense: Callable[[Tensor], Tensor]) -> Tensor:
+        """Apply a dense op that has weights. A NaN in a hole, going in or coming back, would reach their gradient."""
+        if self.lengths is None:
+            return self.wrap(dense(self.values))
+        return self.wrap(self._replace(values=dense(self.filled())).filled())
 
 
 def hint(length: int | None) -> Tensor | None:

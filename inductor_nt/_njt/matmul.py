@@ -54,10 +54,10 @@ def _rows_times_dense(a: Tensor, dense: Tensor) -> Tensor:
     """(B, *heads, j, K) @ (B, *heads, K, E), where `dense` may broadcast."""
     x = Jagged.of(a)
     if dense.dim() <= 2:
-        return x.wrap(x.without_holes() @ dense)
+        return x.map_with_weights(lambda values: values @ dense)
     dense = dense[(None,) * (a.dim() - dense.dim())]
     if guard_or_false(dense.shape[0] == 1):  # One matrix for all sequences.
-        return x.wrap((x.without_holes().movedim(0, -2) @ dense[0]).movedim(-2, 0))
+        return x.map_with_weights(lambda values: (values.movedim(0, -2) @ dense[0]).movedim(-2, 0))
     heads = torch.broadcast_shapes(x.values.shape[1:-1], dense.shape[1:-2])
     return x.wrap(
         ops.matmul(_with_heads(x.values, heads), _with_heads(dense, heads), x.offsets, lengths=x.lengths)
@@ -75,5 +75,9 @@ def _contract(a: Tensor, b: Tensor) -> Tensor:
 def _row_by_row(a: Tensor, b: Tensor, like: Tensor) -> Tensor:
     """The ragged dim is a batch dim of the product: each row holds whole matrices."""
     x = Jagged.of(like)
-    x = x._replace(values=x.without_holes())
-    return x.wrap(conform(a, like, x) @ conform(b, like, x))
+
+    def product(values: Tensor) -> Tensor:
+        cleaned = x._replace(values=values)
+        return conform(a, like, cleaned) @ conform(b, like, cleaned)
+
+    return x.map_with_weights(product)

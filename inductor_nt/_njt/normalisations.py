@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
+from .._dtypes import accumulator, result_dtype
 from .._primitives.softmax import softmax_gradient
 from .dispatch import decline, overrides, overrides_aten
-from .jagged import Jagged, is_njt, wrap_dim
+from .jagged import Jagged, is_njt, wrap_dim, wrap_dims
 from .operands import conform
 from .reducers import Reducer
 from .reductions import centred, vector_norm, widened
@@ -73,8 +74,9 @@ def _standardise(
         )
     x, centre = Jagged.of(input), dense is F.layer_norm
     if first > x.ragged_dim:
-        values = x.values if weight is None and bias is None else x.without_holes()
-        return x.wrap(dense(values, shape, weight, *([bias] if centre else []), eps))
+        return x.map_with_weights(
+            lambda values: dense(values, shape, weight, *([bias] if centre else []), eps)
+        )
     if tuple(shape) != tuple(input.shape[first:]):
         raise RuntimeError(
             f"{dense.__name__}(): normalized_shape {shape} does not end the shape {input.shape}"
@@ -115,5 +117,11 @@ def rms_norm(
 
 @overrides("normalize")
 def normalize(input: Tensor, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12) -> Tensor:
-    norm = vector_norm(input, p, dim, keepdim=True)
-    return norm if norm is NotImplemented else input / norm.clamp_min(eps)
+    if 0 in (dims := wrap_dims(input, dim)) or input._ragged_idx not in dims:  # type: ignore[attr-defined]
+        norm = vector_norm(input, p, dim, keepdim=True)
+        return norm if norm is NotImplemented else input / norm.clamp_min(eps)
+    wide = input.to(accumulator(input.dtype))
+    dtype = result_dtype(torch.linalg.vector_norm, Jagged.of(input).values)
+    return (wide / vector_norm(wide, p, dim, keepdim=True).clamp_min(eps)).to(
+        torch.promote_types(input.dtype, dtype)
+    )

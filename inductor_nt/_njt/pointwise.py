@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ _OTHERS = """maximum minimum fmax fmin logaddexp rsub __add__ __radd__ __sub__ _
     __le__ __gt__ __ge__""".split()  # noqa: SIM905
 # Stock has no gradient for these, or only takes some mixes of NJTs, dense tensors and numbers.
 _TERNARY = ["addcmul", "addcdiv", "lerp", "masked_fill", "clamp", "clip"]
+_SAFE_AT_ZERO = re.compile("^_*r?(add|sub|mul|where|masked_fill)(?!c)")
 
 
 def _stock_lines_up(operands: list[Any], like: Any) -> bool:
@@ -44,6 +46,9 @@ def _too_many_dims(operands: list[Any], like: Tensor) -> bool:
 def on_values(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     like = _first_njt([*args, *kwargs.values()])
     x = Jagged.of(like)
+    # A broadcast is zero outside the sequences. Dividing by it there would send NaN back with the gradient.
+    if x.values.requires_grad and not _SAFE_AT_ZERO.search(func.__name__):
+        x = x._replace(values=x.filled())
     named = {name: conform(value, like, x) for name, value in kwargs.items()}
     return x.wrap(func(*(conform(arg, like, x) for arg in args), **named))
 

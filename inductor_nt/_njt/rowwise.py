@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._prims_common import canonicalize_dim
+from torch.nested._internal import ops as stock
 
-from .dispatch import decline, overrides
+from .dispatch import decline, overrides, overrides_aten
 from .jagged import Jagged, is_njt, is_plain, wrap_dim
 from .operands import conform
 
@@ -68,6 +70,36 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
     return x.wrap(x.values.unsqueeze(x.values_dim(dim)))
 
 
+@overrides("view", "reshape", with_func=True)
+def reshape(func: Callable[..., Tensor], input: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Stock's gradient packs an NJT with holes, and then no longer matches it."""
+    given = (*args, *kwargs.values())
+    shape = given[0] if len(given) == 1 else given
+    kept = input._ragged_idx + 1
+    if not isinstance(shape, Sequence) or len(shape) < kept or (is_plain(input) and len(shape) > 2):
+        return NotImplemented
+    if any(size != have and size != -1 for size, have in zip(shape, input.shape[:kept])):
+        return NotImplemented
+    x = Jagged.of(input)
+    width = math.prod(input.shape[kept:]) // max(1, -math.prod(shape[kept:]))
+    trailing = [width if size == -1 else size for size in shape[kept:]]  # -1 would be ambiguous for N = 0.
+    return x.wrap(func(x.values, [*x.values.shape[: kept - 1], *trailing]))
+
+
+@overrides("unflatten")
+def unflatten(input: Any, dim: int, sizes: Sequence[int]) -> Tensor:
+    if is_plain(input) or wrap_dim(input, dim) <= input._ragged_idx:
+        return NotImplemented
+    return _within_rows(input, dim, lambda values, d: values.unflatten(d, sizes))
+
+
+@overrides("flatten")
+def flatten(input: Any, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    if is_plain(input) or wrap_dim(input, start_dim) <= input._ragged_idx:
+        return NotImplemented
+    return _within_rows(input, start_dim, lambda values, d: values.flatten(d, wrap_dim(input, end_dim) - 1))
+
+
 @overrides("topk")
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     return _within_rows(input, dim, lambda values, d: values.topk(k, d, largest, sorted))
@@ -93,8 +125,7 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 def linear(input: Any, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not is_njt(input) or is_plain(input) or input._ragged_idx == input.dim() - 1:
         return NotImplemented
-    x = Jagged.of(input)
-    return x.wrap(F.linear(x.without_holes(), weight, bias))
+    return Jagged.of(input).map_with_weights(lambda values: F.linear(values, weight, bias))
 
 
 @overrides("dropout", with_func=True)
@@ -109,6 +140,12 @@ def dropout(func: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: An
 def embedding(func: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if func is not F.embedding or not is_njt(input) or is_plain(input):
         return NotImplemented
-    x = Jagged.of(input)
-    # Holes are often filled with -1.
-    return x.wrap(func(x.without_holes(), *args, **kwargs))
+    return Jagged.of(input).map_with_weights(lambda values: func(values, *args, **kwargs))
+
+
+@overrides_aten(torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+def _view_of_2d(input: Any, size: Sequence[int]) -> Tensor:
+    """Stock refuses any view to (B, j), which gradient formulas and compiled outputs ask for."""
+    if len(size) != 2 or input._ragged_idx != 1 or not stock.raggedness_matches(input, size):
+        return NotImplemented
+    return type(input)(input._values.view(input._values.shape[0]), **stock.extract_kwargs(input))

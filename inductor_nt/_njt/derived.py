@@ -1,0 +1,36 @@
+"""The size of the ragged dim for offsets that we derive from other offsets.
+
+Stock numbers each new offsets tensor from a counter. Then one slice gets two different sizes when it is run
+twice, as it is by activation checkpointing and by AOTAutograd's passes, and its gradient no longer fits. We
+number it by how it was derived.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
+from torch.nested._internal.nested_int import NestedIntNode
+from torch.nested._internal.nested_tensor import _tensor_symint_registry
+
+from .jagged import is_njt
+
+
+def name_offsets(offsets: Tensor, *recipe: Any) -> None:
+    """`recipe`, of NJTs, sizes and strings, must determine the lengths. The offsets must start at 0."""
+    text = repr([_number(part) if is_njt(part) else str(part) for part in recipe])
+    number = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest(), "big")
+    offsets = mb_unwrap_functional_tensor(offsets)
+    if isinstance(offsets, FakeTensor):
+        offsets.nested_int_memo = offsets.fake_mode.create_symbolic_nested_int(nt_tensor_id=number)
+    else:
+        _tensor_symint_registry[offsets] = torch.SymInt(NestedIntNode(number, 1))
+
+
+def _number(x: Any) -> int:
+    node = x._size[x._ragged_idx].node
+    return (node.hint.node if node.is_symbolic() else node).nested_int()

@@ -1,0 +1,136 @@
+"""Every row of the op table against the per-sequence loop, values and gradients."""
+
+import functools
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from .batches import Form
+from .op_check import applies, check_rows
+from .op_table import FAMILIES, ROWS
+
+FORMS = {
+    "plain": Form(),
+    "hinted": Form(max_seqlen=7, index_dtype=torch.int32),
+    "hint_too_small": Form(max_seqlen=2),
+    "holes": Form(holes=True, margins=True),
+    "margins": Form(margins=True, index_dtype=torch.int32),
+    "1d": Form(trailing=()),
+    "3d": Form(trailing=(2, 3), holes=True),
+    "transposed": Form(trailing=(2, 3), ragged_dim=2, margins=True),
+    "ragged_last": Form(ragged_dim=2, holes=True),
+    "all_empty": Form(sizes=(0, 0, 0)),
+    "one_sequence": Form(sizes=(4,)),
+    "long": Form(sizes=(2, 600, 0, 257)),
+}
+
+
+def ties(values):
+    values.round_()
+
+
+def not_finite(values):
+    values[0, 0], values[4, 1], values[5, 2], values[:3, 3], values[6:8, 4] = (
+        torch.nan,
+        torch.inf,
+        -torch.inf,
+        -torch.inf,
+        torch.inf,
+    )
+
+
+def rows_of(family):
+    return [row for row in ROWS if row.family == family]
+
+
+def supported(row, form):
+    """Without `lengths`, a dense matmul cannot know that the NaN in a margin is no data: see docs/ops.md."""
+    return not (row.op in ("x @ (D, E)", "F.linear") and form.margins and not form.holes)
+
+
+def name(row):
+    return f"{ROWS.index(row)}-{row.family}-{row.op}"
+
+
+@pytest.mark.parametrize("row", ROWS, ids=name)
+def test_eager(row, device):
+    dtype = torch.float64 if device.type in ("cpu", "cuda") else torch.float32
+    forms = [form for form in FORMS.values() if applies(row, form, dtype) and supported(row, form)]
+    assert forms
+    for form in forms:
+        try:
+            check_rows([row], form, dtype, device)
+        except Exception as error:
+            raise AssertionError(f"for {form}") from error
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.uint8, torch.int32, torch.int64, torch.bfloat16], ids=str
+)
+def test_eager_dtypes(dtype, device):
+    assert check_rows(ROWS, FORMS["holes"], dtype, device)
+
+
+@pytest.mark.parametrize("edit", [ties, not_finite])
+def test_eager_hard_values(edit, device):
+    rows = rows_of("Reductions") + rows_of("Scans and order") + rows_of("Normalisations")[:2]
+    # Where a variance or a norm is NaN, dense gradients are an accident of the formula: inf, NaN or 0.
+    values_only = [
+        row for row in rows if edit is not_finite and row.op in ("var", "std", "norm", "linalg.vector_norm")
+    ]
+    assert check_rows(
+        [row for row in rows if row not in values_only], Form(), torch.float32, device, edit=edit
+    )
+    with torch.no_grad():
+        check_rows(values_only, Form(), torch.float32, device, edit=edit)
+
+
+def test_activation_checkpointing(device):
+    def wrap(fn):
+        return functools.partial(checkpoint, fn, use_reentrant=False)
+
+    assert check_rows(ROWS, FORMS["holes"], torch.float32, device, wrap)
+
+
+@pytest.mark.parametrize("form", ["hinted", "transposed", "1d", "all_empty"])
+def test_traces_as_one_graph(form):
+    torch._dynamo.reset()
+    wrap = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+    assert check_rows(
+        [row for row in ROWS if row.rank is None or row.syncs], FORMS[form], torch.float64, "cpu", wrap
+    )
+
+
+# Inductor's own fallbacks for dense ops that these rows use beside our primitives.
+DENSE_OPS = {
+    "aten.sort.stable",
+    "aten.topk.default",
+    "aten.mm",
+    "aten.cumsum.default",
+    "aten.searchsorted.Tensor",
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_compiled(family, target):
+    form, rows = Form(sizes=(3, 0, 23, 1, 5, 2, 2), holes=True, margins=True), rows_of(family)
+    assert check_rows(rows, form, torch.float32, target.device, target.compile)
+    assert set(target.fallbacks()) <= DENSE_OPS
+    assert not target.host_syncs() or any(row.syncs for row in rows)
+    # Padding would take a dim of B beside one of S or N.
+    padded = {(len(form.sizes), width) for width in (max(form.sizes), form.total)}
+    assert not [buffer for buffer in target.allocations() if buffer.shape[:2] in padded]
+
+
+def test_docs_list_the_table():
+    text = (Path(__file__).parents[2] / "docs" / "ops.md").read_text()
+    listed = {
+        family: set(re.findall(r"`([^`]+)`", ops))
+        for family, ops in re.findall(
+            r"^\| ([\w ]+) \| (`.*?) \|", text.split("## Coverage")[1].split("\n## ")[0], re.M
+        )
+    }
+    assert listed == {family: {row.op for row in rows_of(family)} for family in FAMILIES}
