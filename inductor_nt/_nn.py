@@ -20,8 +20,8 @@ M = TypeVar("M", bound=nn.Module)
 def convert(model: M) -> M:
     """Make the ``torch.nn`` attention and transformer layers in `model` accept (B, j, E) NJTs.
 
-    `model` is changed in place and returned. Its parameters, state dict, hooks and results on dense input stay
-    as they were.
+    `model` is changed in place and returned. Its parameters, state dict, hooks and results on dense input
+    stay as they were.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"inductor_nt.convert: expected a torch.nn.Module, but got {type(model).__name__}")

@@ -12,7 +12,7 @@ TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 4e-3, tor
 
 @dataclasses.dataclass
 class Layout:
-    """Sequences of the given lengths, with `before` rows ahead of them, `gap` after each, and `after` more."""
+    """Sequences of these lengths, with `before` rows ahead of them, `gap` after each, and `after` more."""
 
     sizes: list
     before: int = 0

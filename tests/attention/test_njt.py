@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import inductor_nt
 
-from .oracle import Layout, assert_same
+from .oracle import Layout, assert_same, loop
 
 sdpa = F.scaled_dot_product_attention
 
@@ -55,7 +55,8 @@ def check(function, query, key, value, **options):
     else:
         got = out.unbind()
     want = [sdpa(*(x.sequence(b) for x in (query, key, value)), **options) for b in range(len(got))]
-    assert_same(torch.cat(got, -2), torch.cat(want, -2), [x.leaf for x in (query, key, value)])
+    got, want = (torch.cat([x.flatten() for x in results]) for results in (got, want))
+    assert_same(got, want, [x.leaf for x in (query, key, value)])
 
 
 def self_attention(layout, shapes=((2, 8),) * 3, **options):
@@ -121,12 +122,9 @@ def test_a_ragged_batch_dim_is_left_to_stock(device):
 
 
 def test_compiles_once_for_all_batches(target):
-    def block(query, key, value, **options):
-        return attend(query * 1, key, value, **options)
-
-    compiled = target.compile(block, dynamic=True)
+    compiled = target.compile(attend, dynamic=True)
     # Sizes that are equal by chance would share a symbol.
-    for queries, keys in [([3, 7, 9, 6], [9, 1, 14, 5]), ([40, 0, 9, 1, 1, 3], [2, 8, 8, 30, 1, 11])]:
+    for queries, keys in [([3, 7, 9] * 3, [9, 1, 14] * 3), ([40, 0, 9, 1, 3], [2, 8, 30, 1, 11])]:
         inputs = cross_attention(Layout(queries), Layout(keys), heads=6, device=target.device)
         check(compiled, *inputs, is_causal=True, enable_gqa=True, scale=0.3)
     assert target.fallbacks() == ["inductor_nt.attention.default", "inductor_nt.attention_backward.default"]
@@ -134,11 +132,36 @@ def test_compiles_once_for_all_batches(target):
 
 
 def test_compiled_with_holes_and_dense_queries(device):
-    torch._dynamo.reset()
-    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
     query, key, value = self_attention(HOLES, device=device, hint=9)
-    check(compiled, query, key, value, is_causal=True)
-    check(compiled, Dense(1, 2, 4, 8, device=device), key, value)
+    check(maybe_compiled(attend, "aot_eager"), Dense(1, 2, 4, 8, device=device), key, value)
+
+    def values(*inputs):
+        return attend(*inputs, is_causal=True).transpose(1, 2).values()
+
+    got = maybe_compiled(values, "aot_eager")(query.input, key.input, value.input)
+    leaves = [query.leaf, key.leaf, value.leaf]
+    assert_same(got, loop(*leaves, HOLES, HOLES, is_causal=True), leaves)
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize(
+    "split, merge",
+    [
+        (lambda x: x.unflatten(-1, (2, -1)), lambda x: x.flatten(-2)),
+        (lambda x: x.view(x.shape[0], -1, 2, 8), lambda x: x.reshape((*x.shape[:2], -1))),
+    ],
+    ids=["flatten", "view"],
+)
+def test_splitting_heads_keeps_the_holes(backend, split, merge):
+    def function(x):
+        heads = split(x)
+        return (x + merge(attend(heads, heads, heads).transpose(1, 2))).values()
+
+    x = Batch(HOLES, 16)
+    heads = x.leaf.unflatten(1, (2, 8))
+    want = x.leaf + loop(heads, heads, heads, HOLES, HOLES).flatten(1)
+    got = maybe_compiled(function, backend)(x.input)
+    assert_same(*(torch.cat([result[rows] for rows in HOLES.slices]) for result in (got, want)), [x.leaf])
 
 
 def maybe_compiled(function, backend):
@@ -205,7 +228,7 @@ def test_dropout_is_unbiased_and_uncorrelated(device, p):
 
 def test_second_derivative_raises(device):
     x = Batch(SOME, 2, 8, device=device)
-    out = attend(x.input, x.input, x.input).values()
+    out = inductor_nt.ops.attention(x.leaf, x.leaf, x.leaf, x.tensors[0])
     (grad,) = torch.autograd.grad(out.square().sum(), x.leaf, create_graph=True)
     with pytest.raises(RuntimeError, match="has no second derivative"):
         grad.sum().backward()
