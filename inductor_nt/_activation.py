@@ -18,6 +18,7 @@ from ._patches import Patches
 # The module that a layer waits for -> the layer, a module with `install(patches)`.
 _LAYERS = {
     "torch": "inductor_nt._primitives.aten",
+    "torch.nested": "inductor_nt._primitives.devices",
     "torch.nested._internal.ops": "inductor_nt._njt",
     "torch._inductor.compile_fx": "inductor_nt.lowerings",
 }
