@@ -1,6 +1,10 @@
+import sys
+
 import pytest
 import torch
 from harness import TARGETS, Target, is_present
+
+collect_ignore = [] if sys.platform == "linux" else ["test_harness.py"]  # It imports Triton.
 
 
 def pytest_addoption(parser):

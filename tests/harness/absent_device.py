@@ -8,10 +8,6 @@ from unittest import mock
 
 from torch._dynamo.device_interface import get_interface_for_device
 from torch._inductor.runtime.hints import DeviceProperties
-from torch.utils._triton import has_triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import make_backend
-from triton.runtime import driver
 
 from . import cache
 
@@ -44,7 +40,6 @@ _HINTS = {
     "xpu": DeviceProperties("xpu", 0, 32, 0, None, None, None, 1024, 16),
     "mps": DeviceProperties("mps", 0, 8, 0, None, None, None, 1024, 32),
 }
-_SM90 = GPUTarget("cuda", 90, 32)
 
 _GUARDS = """
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -66,18 +61,6 @@ def _add_device_guards():
 
 
 @contextlib.contextmanager
-def triton_driver():
-    """Enough of a driver for Dynamo to trace a user-defined Triton kernel and learn what it writes."""
-    stub = SimpleNamespace(get_current_target=lambda: _SM90)
-
-    def with_stub(*args, **kwargs):  # A module that is first imported inside the block keeps this function.
-        return driver._active is stub or has_triton(*args, **kwargs)
-
-    with mock.patch.object(driver, "_active", stub), mock.patch("torch.utils._triton.has_triton", with_stub):
-        yield
-
-
-@contextlib.contextmanager
 def pretend(name):
     _add_device_guards()
     answers = {
@@ -91,15 +74,15 @@ def pretend(name):
             f"torch.{name}.get_device_properties": _PROPERTIES[name],
             f"torch.{name}.current_device": 0,
         }
-    if name == "xpu":  # Inductor asks Triton which launch options exist, and this build has only NVIDIA's.
-        answers["triton.compiler.compiler.make_backend"] = make_backend(_SM90)
     if name == "cuda":
         answers["torch.cuda.get_device_capability"] = (9, 0)
     with contextlib.ExitStack() as stack:
         for function, answer in answers.items():
             stack.enter_context(mock.patch(function, lambda *args, answer=answer, **kwargs: answer))
         if name != "mps":
-            stack.enter_context(triton_driver())
+            from .triton_driver import stub_driver
+
+            stack.enter_context(stub_driver())
             interface = get_interface_for_device(name)
             for owner in (interface, interface.Worker):
                 stack.enter_context(

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 
 from .errors import Rejected
@@ -36,7 +37,13 @@ def written(name, text):
     return built(name, lambda path: path.write_text(text))
 
 
+def require_linux():
+    if sys.platform != "linux":
+        pytest.skip("emulation needs Linux, for g++ and Triton")
+
+
 def gxx(*arguments):
+    require_linux()
     result = subprocess.run(["g++", *map(str, arguments)], capture_output=True, text=True)
     if result.returncode:
         errors = [

@@ -4,6 +4,7 @@ import difflib
 from pathlib import Path
 
 import expecttest
+import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -16,8 +17,6 @@ _PORTABLE = {"cpp.simdlen": 1, "cpp.threads": 2}
 
 def check(target, name, fn, args, compile_kwargs):
     if not torch.__version__.startswith(PINNED_TORCH):
-        import pytest
-
         pytest.skip(f"snapshots hold the code of torch {PINNED_TORCH}x")
     options = {**_PORTABLE, **compile_kwargs.pop("options", {})}
     torch._dynamo.reset()

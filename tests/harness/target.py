@@ -9,7 +9,7 @@ import torch
 import inductor_nt  # noqa: F401
 from inductor_nt._dtypes import has_dtype
 
-from . import snapshots, wrapper
+from . import cache, snapshots, wrapper
 
 TARGETS = ("cpu", "cuda", "xpu", "mps")
 
@@ -36,6 +36,8 @@ class Target:
             raise ValueError(f"unknown target {name!r}: choose from {', '.join(TARGETS)}")
         self.name = name
         self.emulated = name != "cpu" and (not is_present(name) if emulated is None else emulated)
+        if self.emulated:
+            cache.require_linux()
         self.device = torch.device("cpu" if self.emulated else name)
         self.sources = []  # The wrapper code of each graph, in the order of compilation.
         self._allocations = []
@@ -69,18 +71,18 @@ class Target:
 
         compiled = torch.compile(fn, backend=backend, fullgraph=fullgraph, **kwargs)
         if self.emulated and self.name != "mps" and not isinstance(compiled, torch.nn.Module):
-            from .absent_device import triton_driver
+            from .triton_driver import stub_driver
 
-            return triton_driver()(compiled)
+            return stub_driver()(compiled)
         return compiled
 
     def _compile_graph(self, gm, inputs, has_floats, **kwargs):
         from torch._inductor.compile_fx import compile_fx_inner
         from torch._inductor.graph import GraphLowering
 
-        from . import emulation
-
         if self.emulated:
+            from . import emulation
+
             return emulation.compile_graph(self, gm, inputs, has_floats, **kwargs)
         compile_to_module = GraphLowering.compile_to_module
 

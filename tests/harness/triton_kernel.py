@@ -4,11 +4,11 @@ import re
 
 import triton
 from torch._inductor.runtime.triton_heuristics import GridExpr
-from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from . import cache, triton_interpreter
 from .errors import Rejected
+from .triton_driver import SM90
 
 _H100_SHARED_BYTES = 232448
 _NOT_ON_XPU = {
@@ -71,7 +71,7 @@ class Kernel:
         )
         options = {**self.options, "debug": True, "sanitize_overflow": False}
         try:
-            compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
+            compiled = triton.compile(source, target=SM90, options=options)
         except (triton.TritonError, RuntimeError) as error:
             causes = [error, error.__cause__] if error.__cause__ else [error]
             raise Rejected(
