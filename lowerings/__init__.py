@@ -14,6 +14,8 @@ _FEATURES: dict[str, str] = {
     "jagged matmul": ".products",
     "recomputation of jagged gathers": ".recompute",
     "casting scatter": ".scatter",
+    "the limit on Metal buffers": ".metal_fusion",
+    "assertions in Metal": ".metal_assert",
 }
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from harness import DeviceAssertion, Target
+from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
 from inductor_nt import ops
@@ -152,16 +153,48 @@ def test_producer_with_many_inputs_stays_within_31_buffers(target, count):
     assert len(target.kernels()) == (2 if count == 24 else 3)
 
 
+def test_many_features_with_one_layout_stay_within_31_buffers(target):
+    offsets, _, rows, total = layout([4, 2], 0, target.device)
+    features = [torch.randn(total, 3, device=target.device) for _ in range(20)]
+    compiled = target.compile(lambda features: [ops.to_padded(x, offsets, 4) for x in features], dynamic=True)
+    for actual, values in zip(compiled(features), features):
+        assert torch.equal(actual, pad_sequence([values[each] for each in rows], batch_first=True))
+    assert 1 < len(target.kernels()) < 5
+
+
+@pytest.mark.parametrize("sizes", [[3, 0, 5], [0, 0, 0]], ids=str)
+def test_data_dependent_total(target, sizes):
+    def fn(padded, offsets):
+        values = ops.from_padded(padded, offsets)
+        return ops.sum(values, offsets), ops.cumsum(values, offsets), ops.contract(values, values, offsets)
+
+    offsets, _, rows, _ = layout(sizes, 0, target.device)
+    padded = torch.randn(3, 5, 4)
+    values = torch.cat([each[:size] for each, size in zip(padded.double(), sizes)])
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        sums, scans, grams = target.compile(fn)(padded.to(target.device), offsets)
+    check(sums, loop(lambda x: x.sum(0), values, rows, False))
+    check(scans, loop(lambda x: x.cumsum(0), values, rows, True))
+    check(grams, loop(lambda x: x.T @ x, values, rows, False))
+
+
+def test_float64_is_refused_by_name(target):
+    compiled = Target("mps", emulated=True).compile(ops.sum)
+    with pytest.raises(Exception, match=r"device mps:0 has no torch\.float64"):
+        compiled(torch.ones(3, dtype=torch.float64), torch.tensor([0, 3]))
+
+
 BAD_OFFSETS = [[0, 500, 300, 600], [-1, 5, 9, 600], [0, 5, 9, 601], [2**62, -(2**62), 2**63 - 1, -(2**63)]]
 BAD_LENGTHS = [[5, -1, 3], [5, 5, 3], [0, 0, 2**63 - 1]]
 
 
-@pytest.mark.parametrize("name", ["sum", "cumsum", "row_ids", "matmul", "contract"])
+@pytest.mark.parametrize("name", ["sum", "cumsum", "row_ids", "to_padded", "matmul", "contract"])
 def test_bad_offsets_assert_and_touch_nothing_outside(target, name):
     fn = {
         "sum": lambda x, o, n: ops.sum(x, o, lengths=n),
         "cumsum": lambda x, o, n: ops.cumsum(x, o, lengths=n),
         "row_ids": lambda x, o, n: ops.row_ids(o, len(x), lengths=n),
+        "to_padded": lambda x, o, n: ops.to_padded(x, o, 7, lengths=n),
         "matmul": lambda x, o, n: ops.matmul(x, x[:27].view(3, 9, 9), o, lengths=n),
         "contract": lambda x, o, n: ops.contract(x, x, o, lengths=n),
     }[name]

@@ -57,8 +57,8 @@ def _amax(sequence: Tensor) -> Tensor:
 
 
 def _attention(offsets: Tensor, *inputs: Tensor) -> Tensor:
-    heads = (_njt(rows, offsets).transpose(1, 2) for rows in inputs)
-    return F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).values()  # type: ignore[call-arg]
+    query, key, value = (_njt(rows, offsets).transpose(1, 2) for rows in inputs)
+    return F.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2).values()
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

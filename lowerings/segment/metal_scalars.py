@@ -44,9 +44,9 @@ def expression(size: Size, args: KernelArgs, variables: Any = ()) -> str:
     )
 
 
-def report(message: str) -> str:
+def report(message: str, buffer: str = "errors") -> str:
     printable = "".join(c if c.isascii() and c.isprintable() and c not in "\\\"'" else " " for c in message)
-    return f'TORCH_REPORT_ERROR(errors, "{printable}");'
+    return f'TORCH_REPORT_ERROR({buffer}, "{printable}");'
 
 
 class Scalars(DefaultHandler):
