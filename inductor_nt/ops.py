@@ -15,8 +15,10 @@ from torch import Tensor
 
 from . import _dtypes, _primitives
 from ._attention import attention
+from ._primitives import checks as _checks
 from ._primitives import gather as _gather
 from ._primitives import sequences as _sequences
+from ._primitives import write as _write
 
 __all__ = [
     "amax",
@@ -26,6 +28,8 @@ __all__ = [
     "attention",
     "broadcast",
     "contract",
+    "copy_from_padded_",
+    "copy_to_padded_",
     "cumsum",
     "flip",
     "from_padded",
@@ -68,6 +72,28 @@ def from_padded(
     Here and below, the default `total` is ``offsets[-1]``, and learning it syncs with the host.
     """
     return _primitives.from_padded(padded, offsets, lengths, _total(offsets, total))
+
+
+def copy_to_padded_(
+    padded: Tensor, values: Tensor, offsets: Tensor, starts: Tensor, *, lengths: Tensor | None = None
+) -> Tensor:
+    """Copy sequence ``b`` into ``padded[b]`` from position ``starts[b]`` on, casting it. Returns `padded`.
+
+    The rest of `padded` is left alone. A sequence that does not fit is an error.
+    """
+    _checks.check_dense("padded", padded, offsets, lengths, min_dim=2)
+    return _write.copy_into_windows(padded, values, offsets, lengths, starts)
+
+
+def copy_from_padded_(
+    values: Tensor, padded: Tensor, offsets: Tensor, starts: Tensor, *, lengths: Tensor | None = None
+) -> Tensor:
+    """Fill sequence ``b`` from position ``starts[b]`` of ``padded[b]`` on, casting it. Returns `values`.
+
+    Rows outside every sequence are left alone. A sequence that does not fit is an error.
+    """
+    _checks.check_dense("padded", padded, offsets, lengths, min_dim=2)
+    return values.copy_(_write.read_padded(values, padded, offsets, lengths, starts))
 
 
 def broadcast(

@@ -11,6 +11,8 @@ from . import dispatch
 _FAMILIES = [
     "attention",
     "conversions",
+    "copy",
+    "creation",
     "indexing",
     "losses",
     "matmul",

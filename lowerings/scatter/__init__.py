@@ -15,6 +15,7 @@ passes here undo that, just before Inductor's own re-inplacing, which sees whate
 ``stores``     lowering: plain stores
 ``indexed``    lowering: ``index_put_`` and the ``scatter_`` family
 ``masked``     lowering: ``masked_scatter``
+``jagged``     lowering: sequences into their windows of a padded tensor, and back
 ``checks``     run-time errors that do not end the process
 =============  ==========================================================================
 """
@@ -30,8 +31,10 @@ from torch._inductor.fx_passes import post_grad
 from torch._inductor.lowering import lowerings
 
 from inductor_nt._patches import Patches
+from inductor_nt._primitives.write import read_padded, write_padded
 
-from . import casts, indexed, masked, ops, stores
+from ..registry import install_lowerings
+from . import casts, indexed, jagged, masked, ops, stores
 from .in_place import write_in_place
 from .outputs import keeping_outputs_apart
 
@@ -42,6 +45,7 @@ _LOWERINGS = {
     ops.index_put_: indexed.lower_index_put_,
     ops.scatter_: indexed.lower_scatter_,
     ops.masked_scatter_: masked.lower_masked_scatter_,
+    ops.write_padded_: jagged.lower_write_padded_,
     torch.ops.aten.masked_scatter.default: masked.lower_masked_scatter,
 }
 
@@ -49,6 +53,7 @@ _LOWERINGS = {
 def install(patches: Patches) -> None:
     for op, lowering in _LOWERINGS.items():
         patches.set_item(lowerings, op, lowering)
+    install_lowerings(patches, {write_padded: jagged.write_padded, read_padded: jagged.read_padded})
 
     patches.on_undo(decomposition.fast_random_decomps.cache_clear)
     patches.remove_item(decomposition.decompositions, torch.ops.aten.masked_scatter.default)

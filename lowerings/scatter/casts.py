@@ -18,6 +18,7 @@ from torch.fx import Graph, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 from inductor_nt._dtypes import FLOAT8
+from inductor_nt._primitives.write import write_padded
 
 from . import ops
 from .nodes import VIEW_SCATTERS, aten, first_input, insert, is_view, named_arguments
@@ -66,9 +67,14 @@ def _keep_conversions(node: Node) -> None:
 
 
 def lower_cast(x: Any, dtype: torch.dtype) -> Any:
+    return cast(x, dtype, round_result=not _is_only_stored(V.graph.current_node))
+
+
+def cast(x: Any, dtype: torch.dtype, round_result: bool) -> Any:
+    """`round_result` may be false where the result is only stored, since a store rounds."""
     source, device, load = x.get_dtype(), x.get_device(), x.make_loader()
     round_source = source in _HALVES and source != dtype and not _is_graph_input(x)
-    round_result = dtype in _HALVES and not _is_only_stored(V.graph.current_node)
+    round_result = round_result and dtype in _HALVES and not (source == dtype and _is_graph_input(x))
 
     def element(index: Any) -> Any:
         value = _round(load(index), source) if round_source else load(index)
@@ -86,7 +92,7 @@ def _is_graph_input(x: Any) -> bool:
 
 def _is_only_stored(node: Node) -> bool:
     passes_on = (aten.copy.default, ops.read_first)
-    stores = (*ops.WRITES, aten.copy_.default, aten.index_put_.default, aten.index_put.default)
+    stores = (*ops.WRITES, aten.copy_.default, aten.index_put_.default, aten.index_put.default, write_padded)
     return all(
         user.target in stores or ((is_view(user) or user.target in passes_on) and _is_only_stored(user))
         for user in node.users

@@ -14,12 +14,13 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from inductor_nt import _decisions
 
+from ..registry import Decline
 from . import ops
 from .aliases import aliases_of, reads_of, regions_written
 from .casts import keep_casts
 from .nodes import aten, copy_backs, first_input, insert, is_view
 from .ordering import order_reads
-from .plan import IN_PLACE_FORMS, Declined, Link, chain_to, is_partial_write, plan
+from .plan import IN_PLACE_FORMS, Link, chain_to, is_partial_write, plan
 from .regions import Region, hint, same_shape
 
 # Results that are in memory whatever is fused, so that writing into them saves a pass.
@@ -68,7 +69,7 @@ def _rewrite_inputs(graph: Graph) -> Iterator[tuple[Node, list[Node]]]:
         try:
             _check_input(destination)
             links, is_in_order = plan(chain)
-        except Declined as reason:
+        except Decline as reason:
             _decline(chain, str(reason))
             continue
         writes = _emit(destination, links)
@@ -105,13 +106,13 @@ def _check_input(destination: Node) -> None:
         sum(user.target is aten.copy_.default and user.args[0] is destination for user in destination.users)
         > 1
     ):
-        raise Declined("the graph copies into the destination more than once")
+        raise Decline("the graph copies into the destination more than once")
     graph, storage = destination.graph, get_node_storage(destination)
     for other in (*graph.find_nodes(op="placeholder"), *graph.find_nodes(op="get_attr")):
         if other is not destination and other.users and get_node_storage(other) == storage:
             pair = [destination.meta["val"], other.meta["val"]]
             if has_free_unbacked_symbols(pair) or compute_overlapping_tensors(pair):
-                raise Declined("the destination overlaps another input")
+                raise Decline("the destination overlaps another input")
 
 
 def _rewrite_buffers(graph: Graph) -> Iterator[tuple[Node, list[Node]]]:
@@ -127,7 +128,7 @@ def _rewrite_buffers(graph: Graph) -> Iterator[tuple[Node, list[Node]]]:
         taken.add(root)
         try:
             links, _ = plan(chain)
-        except Declined as reason:
+        except Decline as reason:
             _decline(chain, str(reason))
             continue
         yield root, _emit(root, links)

@@ -9,13 +9,13 @@ import sympy
 import torch
 from torch._inductor import config, ir, lowering
 from torch._inductor.utils import parallel_num_threads
-from torch._inductor.virtualized import V
-from torch._inductor.virtualized import ops as scalar
+from torch._inductor.virtualized import V, ops
 from torch.fx import Node
 
+from ..builder import scalar, typical
 from .checks import after, raise_if
 from .plan import ATOMIC_COST
-from .stores import Destination, constant, store_into
+from .stores import Destination, store_into
 
 aten = torch.ops.aten
 
@@ -69,8 +69,7 @@ def lower_scatter_(
     checks = _check_first(V.graph.current_node.args[3], index, region, size, wrap=False)
 
     # With several threads stock leaves sums to ATen, which needs the cast source in memory.
-    hint = V.graph.sizevars.optimization_hint
-    is_small = hint(index.get_numel()) * ATOMIC_COST <= hint(destination.base.get_numel())
+    is_small = typical(index.get_numel()) * ATOMIC_COST <= typical(destination.base.get_numel())
     use_aten = config.cpp.fallback_scatter_reduce_sum and not is_small
     with after(checks), destination.writing(), config.patch({"cpp.fallback_scatter_reduce_sum": use_aten}):
         if reduce is None and torch.are_deterministic_algorithms_enabled():
@@ -106,10 +105,8 @@ def _check_first(node: Node, index: Any, region: Any, size: sympy.Expr, wrap: bo
         lowest = -size if wrap else sympy.S.Zero
 
         def is_outside(position: Any) -> Any:
-            position = scalar.to_dtype(position, torch.int64)
-            return scalar.logical_or(
-                scalar.lt(position, constant(lowest)), scalar.ge(position, constant(size))
-            )
+            position = ops.to_dtype(position, torch.int64)
+            return ops.logical_or(ops.lt(position, scalar(lowest)), ops.ge(position, scalar(size)))
 
         outside = lowering.make_pointwise(is_outside, override_return_dtype=torch.bool)(
             _unexpanded(node, index)
@@ -131,7 +128,7 @@ def _without_wrapping(index: Any, size: sympy.Expr) -> Any:
     """Send negative indices past the end, where the kernel's assertion catches them."""
 
     def moved(position: Any) -> Any:
-        position = scalar.to_dtype(position, torch.int64)
-        return scalar.where(scalar.lt(position, constant(0)), constant(size), position)
+        position = ops.to_dtype(position, torch.int64)
+        return ops.where(ops.lt(position, scalar(0)), scalar(size), position)
 
     return lowering.make_pointwise(moved, override_return_dtype=torch.int64)(index)

@@ -7,22 +7,22 @@ broadcast are not counted: they make one row, which is taken whole.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import sympy
 import torch
 from torch._inductor import ir, lowering
 from torch._inductor.utils import sympy_product
-from torch._inductor.virtualized import V
-from torch._inductor.virtualized import ops as scalar
+from torch._inductor.virtualized import V, ops
 from torch.fx import Node
 from torch.utils._sympy.functions import CeilDiv, FloorDiv, ModularIndexing
 
 from inductor_nt import _decisions
 
+from ..builder import Index, as_index, scalar, typical
 from .checks import after, raise_if
-from .stores import Destination, constant, scatter_into, store_into
+from .stores import Destination, scatter_into, store_into
 
 _WORD = 32
 # Up to this many counts, summing all the earlier ones for each is cheaper than another level of tiles.
@@ -33,8 +33,6 @@ _MAX_LEVELS = 5
 _MIN_ROW = 64
 # Slots that take the table's unwanted stores. With one, all threads would queue for it.
 _SPARE = 1024
-
-Index = Sequence[sympy.Expr]
 
 
 class _Mask:
@@ -54,13 +52,11 @@ class _Mask:
         self.flag = lambda leading: load([*leading, *[sympy.S.Zero] * len(self.trailing)])
 
         def bit(row: sympy.Expr) -> Any:
-            return scalar.to_dtype(
-                self.flag(_unflatten(row, self.leading)), torch.int32, src_dtype=torch.bool
-            )
+            return ops.to_dtype(self.flag(_unflatten(row, self.leading)), torch.int32, src_dtype=torch.bool)
 
         def shifted(word: sympy.Expr, lane: sympy.Expr) -> Any:
             flag = _in_tile(bit, word, lane, self.rows)
-            return scalar.bitwise_left_shift(flag, constant(lane, torch.int32))
+            return ops.bitwise_left_shift(flag, scalar(lane, torch.int32))
 
         words = CeilDiv(self.rows, _WORD)
         self._words = _sums(self.device, torch.int32, words, _WORD, shifted).make_loader()
@@ -73,14 +69,14 @@ class _Mask:
 
     def rank(self, row: sympy.Expr) -> Any:
         """The number of true flags before `row`."""
-        word, lane = FloorDiv(row, _WORD), constant(ModularIndexing(row, 1, _WORD), torch.int32)
-        below = scalar.bitwise_not(scalar.bitwise_left_shift(constant(-1, torch.int32), lane))
-        bits = _count_bits(scalar.bitwise_and(self._words([word]), below))
-        return scalar.add(self._before([word]), scalar.to_dtype(bits, torch.int64, src_dtype=torch.int32))
+        word, lane = FloorDiv(row, _WORD), scalar(ModularIndexing(row, 1, _WORD), torch.int32)
+        below = ops.bitwise_not(ops.bitwise_left_shift(scalar(-1, torch.int32), lane))
+        bits = _count_bits(ops.bitwise_and(self._words([word]), below))
+        return ops.add(self._before([word]), ops.to_dtype(bits, torch.int64, src_dtype=torch.int32))
 
     def check(self, source: Any) -> list[str]:
         def is_short(count: Any) -> Any:
-            return scalar.gt(scalar.mul(count, constant(self.row_size)), constant(source.get_numel()))
+            return ops.gt(ops.mul(count, scalar(self.row_size)), scalar(source.get_numel()))
 
         short = lowering.make_pointwise(is_short, override_return_dtype=torch.bool)(self.count)
         message = "masked_scatter: the source has fewer elements than the mask has true ones"
@@ -106,8 +102,9 @@ def lower_masked_scatter_(base: Any, region: Any, mask: Any, source: Any) -> Any
     source = destination.stored(source)
     rows = _Mask(destination.operand(mask), V.graph.current_node.args[2], region.get_size())
     checks = rows.check(source)
-    hint = V.graph.sizevars.optimization_hint
-    is_sparse = hint(rows.row_size) >= _MIN_ROW and 2 * hint(source.get_numel()) <= hint(region.get_numel())
+    is_sparse = typical(rows.row_size) >= _MIN_ROW and 2 * typical(source.get_numel()) <= typical(
+        region.get_numel()
+    )
     with after(checks), destination.writing():
         if is_sparse:
             _store_rows(region, rows, source)
@@ -124,15 +121,15 @@ def _merged(x: Any, mask: _Mask, source: Any) -> Any:
     split = len(mask.leading)
 
     def taken(index: Index) -> Any:
-        start = scalar.mul(mask.rank(_flatten(index[:split], mask.leading)), constant(mask.row_size))
-        position = scalar.add(start, constant(_flatten(index[split:], mask.trailing)))
-        return new([_as_index(scalar.minimum(position, constant(size - 1)), size)])
+        start = ops.mul(mask.rank(_flatten(index[:split], mask.leading)), scalar(mask.row_size))
+        position = ops.add(start, scalar(_flatten(index[split:], mask.trailing)))
+        return new([as_index(ops.minimum(position, scalar(size - 1)), size)])
 
     def element(index: Index) -> Any:
         is_taken = mask.flag(index[:split])
         if not V.graph.sizevars.statically_known_gt(size, 0):
-            is_taken = scalar.logical_and(is_taken, scalar.gt(constant(size), constant(0)))
-        return scalar.where(is_taken, scalar.masked(is_taken, lambda: taken(index), 0), old(index))
+            is_taken = ops.logical_and(is_taken, ops.gt(scalar(size), scalar(0)))
+        return ops.where(is_taken, ops.masked(is_taken, lambda: taken(index), 0), old(index))
 
     return ir.Pointwise.create(
         device=x.get_device(), dtype=x.get_dtype(), inner_fn=element, ranges=x.get_size()
@@ -147,28 +144,28 @@ def _store_rows(region: Any, mask: _Mask, source: Any) -> None:
     def slot(index: Index) -> Index:
         row = _flatten(index, mask.leading)
         rank = mask.rank(row)
-        is_taken = scalar.logical_and(mask.flag(index), scalar.lt(rank, constant(capacity)))
-        spare = constant(capacity + ModularIndexing(row, 1, _SPARE))
-        return [_as_index(scalar.where(is_taken, rank, spare), capacity + _SPARE)]
+        is_taken = ops.logical_and(mask.flag(index), ops.lt(rank, scalar(capacity)))
+        spare = scalar(capacity + ModularIndexing(row, 1, _SPARE))
+        return [as_index(ops.where(is_taken, rank, spare), capacity + _SPARE)]
 
-    scatter_into(table, mask.leading, slot, lambda index: constant(_flatten(index, mask.leading)))
+    scatter_into(table, mask.leading, slot, lambda index: scalar(_flatten(index, mask.leading)))
     row_of, count = table.make_loader(), mask.count.make_loader()
     old, new = region.make_loader(), lowering.view(source, [-1]).make_loader()
 
     # A store cannot be masked. Source rows that are left over store the last one again, and with no true flag
     # at all, row 0 is stored as it was.
     def source_row(row: sympy.Expr) -> sympy.Expr:
-        last = scalar.maximum(scalar.sub(count([]), constant(1)), constant(0))
-        return _as_index(scalar.minimum(constant(row), last), capacity)
+        last = ops.maximum(ops.sub(count([]), scalar(1)), scalar(0))
+        return as_index(ops.minimum(scalar(row), last), capacity)
 
     def position(index: Index) -> Index:
-        row = scalar.where(scalar.gt(count([]), constant(0)), row_of([source_row(index[0])]), constant(0))
-        return [*_unflatten(_as_index(row, mask.rows), mask.leading), *index[1:]]
+        row = ops.where(ops.gt(count([]), scalar(0)), row_of([source_row(index[0])]), scalar(0))
+        return [*_unflatten(as_index(row, mask.rows), mask.leading), *index[1:]]
 
     def element(index: Index) -> Any:
         value = new([source_row(index[0]) * mask.row_size + _flatten(index[1:], mask.trailing)])
         unchanged = old([*[sympy.S.Zero] * len(mask.leading), *index[1:]])
-        return scalar.where(scalar.gt(count([]), constant(0)), value, unchanged)
+        return ops.where(ops.gt(count([]), scalar(0)), value, unchanged)
 
     scatter_into(region, [capacity, *mask.trailing], position, element)
 
@@ -181,7 +178,7 @@ def _exclusive_sums(counts: Any, level: int = 1) -> Any:
         return load([position])
 
     def if_before(a: sympy.Expr, b: sympy.Expr, value: Any) -> Any:
-        return scalar.where(scalar.lt(constant(a), constant(b)), value, constant(0))
+        return ops.where(ops.lt(scalar(a), scalar(b)), value, scalar(0))
 
     if level == _MAX_LEVELS or V.graph.sizevars.guard_or_false(sympy.Le(size, _DIRECT)):
         return _sums(device, torch.int64, size, size, lambda i, j: if_before(j, i, count(j)))
@@ -196,7 +193,7 @@ def _exclusive_sums(counts: Any, level: int = 1) -> Any:
     result = ir.Pointwise.create(
         device=device,
         dtype=torch.int64,
-        inner_fn=lambda index: scalar.add(before_tile([FloorDiv(index[0], _WORD)]), within(index)),
+        inner_fn=lambda index: ops.add(before_tile([FloorDiv(index[0], _WORD)]), within(index)),
         ranges=[size],
     )
     result.realize()
@@ -223,19 +220,15 @@ def _in_tile(load: Callable[[sympy.Expr], Any], tile: sympy.Expr, lane: sympy.Ex
     position = tile * _WORD + lane
     if V.graph.sizevars.statically_known_multiple_of(size, _WORD):
         return load(position)
-    return scalar.masked(scalar.lt(constant(position), constant(size)), lambda: load(position), 0)
+    return ops.masked(ops.lt(scalar(position), scalar(size)), lambda: load(position), 0)
 
 
 def _count_bits(word: Any) -> Any:
     """The number of set bits in an int32 that is not negative."""
     for shift, keep in ((1, 0x55555555), (2, 0x33333333), (4, 0x0F0F0F0F), (8, 0x00FF00FF), (16, 0x0000FFFF)):
-        high = scalar.bitwise_right_shift(word, constant(shift, torch.int32))
-        word = scalar.add(*(scalar.bitwise_and(half, constant(keep, torch.int32)) for half in (word, high)))
+        high = ops.bitwise_right_shift(word, scalar(shift, torch.int32))
+        word = ops.add(*(ops.bitwise_and(half, scalar(keep, torch.int32)) for half in (word, high)))
     return word
-
-
-def _as_index(position: Any, size: sympy.Expr) -> sympy.Expr:
-    return scalar.indirect_indexing(position, size, check=False, wrap_neg=False)
 
 
 def _flatten(index: Index, size: Index) -> sympy.Expr:

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from inductor_nt._primitives import write
 from inductor_nt._primitives.library import define
 
 
-def _define_write(name: str, arguments: str, write: Callable[..., object]) -> Any:
+def _define_write(name: str, arguments: str, apply: Callable[..., object]) -> Any:
     def eager(base: Tensor, *args: Any) -> Tensor:
-        write(*args)
+        apply(*args)
         return base
 
     schema = f"{name}(Tensor(a!) base, {arguments}) -> Tensor(a!)"
@@ -65,7 +66,13 @@ masked_scatter_ = _define_write(
     "_masked_scatter_", "Tensor(a!) region, Tensor mask, Tensor source", Tensor.masked_scatter_
 )
 
-WRITES = frozenset({store_, index_put_, scatter_, masked_scatter_})
+write_padded_ = _define_write(
+    "_write_padded_",
+    "Tensor(a!) region, Tensor values, Tensor offsets, Tensor? lengths, Tensor starts",
+    write.write_padded_,
+)
+
+WRITES = frozenset({store_, index_put_, scatter_, masked_scatter_, write_padded_})
 
 # A conversion that fusion may not skip.
 cast = define(

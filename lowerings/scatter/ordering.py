@@ -11,6 +11,8 @@ import operator
 import torch
 from torch.fx import Node
 
+from inductor_nt._primitives.write import read_padded
+
 from . import ops
 from .aliases import aliases_of, operands, reads_of, regions_written
 from .nodes import VIEW_SCATTERS, aten, first_input, insert, viewed
@@ -18,6 +20,8 @@ from .regions import Region
 
 # Calls that read each input only at the position that they compute, besides those tagged pointwise.
 _ELEMENTWISE = frozenset({ops.cast, torch.ops.prims.convert_element_type.default, aten.copy.default})
+# Calls that read their first input that way.
+_OVERLAYS = frozenset({*VIEW_SCATTERS, read_padded})
 
 
 def order_reads(root: Node, writes: list[Node]) -> None:
@@ -129,7 +133,7 @@ def _reads_elsewhere(
         # A write puts in memory whatever had read the tensor before it.
         elif viewed(node) > previous:
             for position, parent in enumerate(operands(node)):
-                is_background = position == 0 and node.target in VIEW_SCATTERS and parent is not node.args[1]
+                is_background = position == 0 and node.target in _OVERLAYS and parent is not node.args[1]
                 pending.append((parent, is_aligned and (is_background or _is_elementwise(node))))
     return False
 

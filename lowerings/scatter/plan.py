@@ -19,14 +19,14 @@ from torch._inductor.lowering import fallback_node_due_to_unsupported_type
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from inductor_nt._primitives.write import write_padded
+
+from ..registry import Decline
+from ..segment.backend import backend_for
 from . import ops
 from .aliases import aliases_of
 from .nodes import VIEW_SCATTERS, aten, first_input, insert, is_view, named_arguments
 from .regions import Region, View, has_distinct_addresses, hint, same_elements
-
-
-class Declined(Exception):
-    """The chain stays functional. The message says why."""
 
 
 class Write(NamedTuple):
@@ -74,6 +74,10 @@ def _masked_scatter(call: Node, anchor: Node) -> tuple[Any, ...]:
     return ops.masked_scatter_, *call.args[1:]
 
 
+def _write_padded(call: Node, anchor: Node) -> tuple[Any, ...]:
+    return ops.write_padded_, *call.args[1:]
+
+
 # Functional call -> its in-place operator, then that operator's arguments after the region.
 IN_PLACE_FORMS: dict[Any, Callable[[Node, Node], tuple[Any, ...]]] = {
     **dict.fromkeys(VIEW_SCATTERS, _store),
@@ -88,6 +92,7 @@ IN_PLACE_FORMS: dict[Any, Callable[[Node, Node], tuple[Any, ...]]] = {
     aten.scatter_add.default: _scatter,
     aten.scatter_reduce.two: _scatter,
     aten.masked_scatter.default: _masked_scatter,
+    write_padded: _write_padded,
 }
 
 # An atomic add costs about as much as copying this many elements.
@@ -114,9 +119,9 @@ def plan(chain: list[Node]) -> tuple[list[Link], bool]:
     """The writes that `chain` makes to its first node, and whether it ends with that node's own layout."""
     root = chain[0].meta["val"]
     if root.layout != torch.strided or root.is_conj() or root.is_neg():
-        raise Declined("the destination is not a plain strided tensor")
+        raise Decline("the destination is not a plain strided tensor")
     if not has_distinct_addresses(root):
-        raise Declined("several elements of the destination may share an address")
+        raise Decline("several elements of the destination may share an address")
     layout = whole = Region.all_of(root)
     current = {chain[0]: whole}  # The nodes of the chain that hold the newest version.
     links = []
@@ -133,7 +138,7 @@ def plan(chain: list[Node]) -> tuple[list[Link], bool]:
     # Views only narrow, so if the last covers the whole tensor, all do.
     is_in_order = layout.equals(whole, guard_or_false)
     if not is_in_order and not guard_or_false(layout.value.numel() == root.numel()):
-        raise Declined("the result is only a part of the destination")
+        raise Decline("the result is only a part of the destination")
     return links, is_in_order
 
 
@@ -151,14 +156,18 @@ def _write_of(call: Node, region: Region, current: dict[Node, Region]) -> Write 
         if inner := _inner_write(source, region, current):
             return _write_of(*inner, current)
     if fallback_node_due_to_unsupported_type(call):
-        raise Declined("Inductor generates no code for this dtype")
+        raise Decline("Inductor generates no code for this dtype")
+    if call.target is write_padded:
+        backend_for(region.whole.device)  # Declines where nothing can compute row ids.
     whole, part = region.whole.dtype, region.value.dtype
     is_store = IN_PLACE_FORMS[call.target] is _store
-    overwrites = is_store or (
-        call.target is aten.index_put.default and not named_arguments(call)["accumulate"]
+    overwrites = (
+        is_store
+        or call.target is write_padded
+        or (call.target is aten.index_put.default and not named_arguments(call)["accumulate"])
     )
     if whole != part and (not overwrites or whole.is_floating_point or torch.bool in (whole, part)):
-        raise Declined(f"it writes through a {part} view of a {whole} tensor")
+        raise Decline(f"it writes through a {part} view of a {whole} tensor")
     return Write(region, call)
 
 
@@ -198,7 +207,7 @@ def _region_of(node: Node, current: dict[Node, Region]) -> Region | None:
 
 def _exactly(region: Region) -> Region:
     if not region.is_exact:
-        raise Declined("a view overlaps itself, copies, or has a position that no torch._check bounds")
+        raise Decline("a view overlaps itself, copies, or has a position that no torch._check bounds")
     return region
 
 
@@ -208,9 +217,9 @@ def _check_views(version: Node, layout: Region) -> None:
         if alias.target is aten.as_strided.default:
             _check_strides(version, layout)
         if is_view(alias) and fallback_node_due_to_unsupported_type(alias):
-            raise Declined("a view of it has a dtype for which Inductor generates no code")
+            raise Decline("a view of it has a dtype for which Inductor generates no code")
 
 
 def _check_strides(version: Node, layout: Region) -> None:
     if not same_elements(version.meta["val"], layout.value):
-        raise Declined("as_strided is applied to a copy whose strides differ from the destination's")
+        raise Decline("as_strided is applied to a copy whose strides differ from the destination's")

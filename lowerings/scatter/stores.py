@@ -8,11 +8,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import sympy
-import torch
 from torch._inductor import ir, lowering
 from torch._inductor.utils import convert_shape_to_inductor
-from torch._inductor.virtualized import V
-from torch._inductor.virtualized import ops as scalar
+from torch._inductor.virtualized import V, ops
 from torch.fx import Node
 
 from .aliases import regions_written
@@ -79,7 +77,7 @@ class Destination:
         dtype = self.base.get_dtype()
         nothing = [sympy.S.Zero]
         origin = [sympy.S.Zero] * len(self.base.get_size())
-        scatter_into(self.base, nothing, lambda index: origin, lambda index: scalar.constant(0, dtype))
+        scatter_into(self.base, nothing, lambda index: origin, lambda index: ops.constant(0, dtype))
 
 
 def scatter_into(target: Any, ranges: Sequence[sympy.Expr], position: Loader, element: Loader) -> None:
@@ -113,7 +111,7 @@ class _Stores(ir.Pointwise):
     def store_output(self, output_name: str | None, indexer: Any, vars: Sequence[sympy.Expr]) -> None:
         # All loads come first: after a store, a load from the same buffer would get the stored value.
         for address, value in zip(self.addresses, list(self.inner_fn(vars))):
-            scalar.store(output_name or "unnamed", address(vars), value)
+            ops.store(output_name or "unnamed", address(vars), value)
 
 
 def lower_store_(base: Any, regions: list[Any], sources: list[Any]) -> Any:
@@ -156,8 +154,3 @@ def lower_read_first(x: Any, base: Any) -> Any:
         return x
     copy.realize()
     return copy
-
-
-def constant(value: Any, dtype: torch.dtype = torch.int64) -> Any:
-    """A number or a size expression as a value inside a kernel."""
-    return scalar.index_expr(value, dtype) if isinstance(value, sympy.Expr) else scalar.constant(value, dtype)
