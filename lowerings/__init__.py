@@ -12,10 +12,10 @@ _FEATURES: dict[str, str] = {
     "jagged gathers": ".gathers",
     "ragged reductions": ".reductions",
     "jagged matmul": ".products",
+    "launch tuning": ".launch_hints",
     "recomputation of jagged gathers": ".recompute",
     "casting scatter": ".scatter",
-    "the limit on Metal buffers": ".metal_fusion",
-    "assertions in Metal": ".metal_assert",
+    "repairs to Metal kernels": ".metal_repairs",
 }
 
 

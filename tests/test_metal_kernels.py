@@ -162,6 +162,27 @@ def test_many_features_with_one_layout_stay_within_31_buffers(target):
     assert 1 < len(target.kernels()) < 5
 
 
+def test_nested_masked_blocks(target):
+    offsets, *_ = layout([4, 2], 0, target.device)
+    values, grad = torch.zeros(6, 4, device=target.device, requires_grad=True), torch.randn(2, 3)
+    first_rows = target.compile(lambda values: ops.to_padded(values[:, 1:], offsets, 1)[:, 0])(values)
+    first_rows.backward(grad.to(target.device))  # A masked gather inside the gradient of a slice.
+    expected = torch.zeros(6, 4)
+    expected[[0, 4], 1:] = grad
+    assert torch.equal(values.grad.cpu(), expected)
+
+
+def test_masked_blocks_with_the_same_text(target):
+    def fn(dense, offsets):
+        # The kernel has both constants already, so both blocks are empty.
+        twos, threes = (ops.to_padded(dense.new_full((6,), value), offsets, 4) for value in (2.0, 3.0))
+        return (dense + 2.0) * 3.0 + twos + threes
+
+    offsets, *_ = layout([4, 2], 0, target.device)
+    actual = target.compile(fn)(torch.zeros(2, 4, device=target.device), offsets)
+    assert actual.tolist() == [[11, 11, 11, 11], [11, 11, 6, 6]]
+
+
 @pytest.mark.parametrize("sizes", [[3, 0, 5], [0, 0, 0]], ids=str)
 def test_data_dependent_total(target, sizes):
     def fn(padded, offsets):

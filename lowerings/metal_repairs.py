@@ -1,0 +1,82 @@
+"""Repairs to Inductor's own Metal kernels. They apply only to kernels that hold one of our ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from torch._inductor.codegen.mps import MetalKernel, MetalOverrides, MetalScheduling
+from torch._inductor.virtualized import V
+
+from inductor_nt._patches import Patches
+
+from .builder import Value
+from .segment.metal_scalars import report
+
+# Of Metal's 31, up to three are the kernel's extents and one is for errors. Two are for derived sizes.
+_MOST_ARGUMENTS = 25
+
+
+def _holds_our_op(nodes: Iterable[Any]) -> bool:
+    return any(
+        str(origin.target).startswith("inductor_nt.") for node in nodes for origin in node.node.origins
+    )
+
+
+def _can_fuse(stock: Callable[..., bool], scheduling: Any, first: Any, second: Any) -> bool:
+    """Inductor fuses all ops that read the same offsets, which for many features is too many buffers."""
+    if not stock(scheduling, first, second):
+        return False
+    nodes = [*first.get_nodes(), *second.get_nodes()]
+    if not _holds_our_op(nodes):
+        return True
+    buffers = {access.name for node in nodes for access in node.read_writes.reads_and_writes()}
+    sizes = {symbol for node in nodes for symbol in node.node.get_free_symbol_uses()}
+    return len(buffers) + len(sizes) <= _MOST_ARGUMENTS
+
+
+def _device_assert_async(stock: Callable[..., None], kernel: Any, condition: Value, message: str) -> None:
+    """Torch 2.11 has no assertions, and 2.13 puts the message in single quotes, which makes it a number."""
+    if not message.startswith("inductor_nt"):
+        stock(kernel, condition, message)
+    elif not V.graph.cpp_wrapper:  # It passes no buffer for errors.
+        kernel.headers.add("error")
+        kernel.compute.writeline(f"if (!{condition}) {report(message, buffer='error_buf')}")
+
+
+def _masked(stock: Callable[..., Value], overrides: Any, mask: Value, body: Any, other: Any) -> Value:
+    """Two faults that give wrong values silently. In torch 2.11, the variables of a nested block shadow those
+    of the block around it. Up to 2.14, blocks with the same text are merged even if their results differ.
+    """
+    if not _holds_our_op(V.kernel.features.scheduler_nodes()):
+        return stock(mask, body, other)
+    prefix = V.kernel.cse.name_prefix
+
+    def distinct_body() -> Value:
+        V.kernel.cse.name_prefix = f"{prefix}_scoped"
+        result = body()
+        V.kernel.compute.writeline(f"// Gives {result}.")
+        return result
+
+    return stock(mask, distinct_body, other)
+
+
+def _wrap(patches: Patches, owner: type, name: str, repair: Callable[..., Any]) -> None:
+    stock = getattr(owner, name)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return repair(stock, *args, **kwargs)
+
+    if name in vars(owner):
+        patches.set_attribute(owner, name, method)
+    else:  # Inherited from a class that other back ends share.
+        patches.on_undo(partial(delattr, owner, name))
+        setattr(owner, name, method)
+
+
+def install(patches: Patches) -> None:
+    _wrap(patches, MetalScheduling, "can_fuse_horizontal", _can_fuse)
+    _wrap(patches, MetalScheduling, "can_fuse_vertical", _can_fuse)
+    _wrap(patches, MetalKernel, "device_assert_async", _device_assert_async)
+    _wrap(patches, MetalOverrides, "masked", _masked)
