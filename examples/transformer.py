@@ -37,17 +37,15 @@ class Block(nn.Module):
         super().__init__()
         self.heads = heads
         self.norm = nn.LayerNorm(width)
-        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        h = self.norm(x)
-        q, k, v = (
-            project(h).unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for project in (self.query, self.key, self.value)
-        )
+        projections = self.qkv(self.norm(x)).chunk(3, -1)
+        q, k, v = (h.unflatten(-1, (self.heads, -1)).transpose(1, 2) for h in projections)
         # Padding comes last, so the causal mask hides it too: the padded model keeps its fastest kernel.
         h = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(h.transpose(1, 2).flatten(-2))
@@ -60,7 +58,7 @@ class Transformer(nn.Module):
     def __init__(self, width: int, heads: int, layers: int, max_length: int) -> None:
         super().__init__()
         self.byte = nn.Embedding(256, width, padding_idx=PADDING)
-        self.position = nn.Embedding(max_length + 1, width, padding_idx=PADDING)
+        self.position = nn.Embedding(max_length, width)
         self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)), nn.LayerNorm(width))
         self.next_byte = nn.Linear(width, 256)
         self.part = nn.Linear(width, PARTS)
@@ -101,8 +99,8 @@ def collate(paragraphs: list[Paragraph], device: torch.device, padded: bool) -> 
     rank, processes = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     text, positions, targets, parts = map(list, zip(*paragraphs[rank::processes]))
     if padded:
-        dense = [pad_sequence(rows, True, PADDING).to(device) for rows in (text, positions, targets)]
-        inputs = dense[0], dense[1], dense[2].flatten().clone()
+        dense = [pad_sequence(rows, True, PADDING).to(device) for rows in (text, targets)]
+        inputs = dense[0], max(positions, key=len).to(device), dense[1].flatten().clone()
     else:
         first = jagged(text, device)
         inputs = first, jagged(positions, device, like=first), torch.cat(targets).to(device)
@@ -137,7 +135,7 @@ def read_paragraphs(path: Path | None, encoding: str, max_length: int) -> list[P
     for index, piece in enumerate(encoded):
         data = torch.tensor(list((piece + b"\n")[: max_length + 1]))
         paragraphs.append(
-            Paragraph(data[:-1], torch.arange(1, len(data)), data[1:], index * PARTS // len(encoded))
+            Paragraph(data[:-1], torch.arange(len(data) - 1), data[1:], index * PARTS // len(encoded))
         )
     return paragraphs
 
@@ -217,6 +215,7 @@ def measure(trainer: Trainer, batches: list[list[Paragraph]], padded: bool) -> t
         losses[-1].item()
         seconds = time.perf_counter() - start
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     # The profiler sees allocations on every device, the CPU included.
     trainer.optimizer.zero_grad()
     with torch.autograd.profiler.profile(profile_memory=True) as profile:

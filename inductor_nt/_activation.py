@@ -20,6 +20,7 @@ _LAYERS = {
     "torch": "inductor_nt._primitives.aten",
     "torch.nested": "inductor_nt._primitives.devices",
     "torch.nested._internal.ops": "inductor_nt._njt",
+    "torch._dynamo.backends.distributed": "inductor_nt._ddp",
     "torch._inductor.compile_fx": "inductor_nt.lowerings",
 }
 

@@ -46,12 +46,24 @@ def attention(
             x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
             for x in (query, key, value)
         )
-    # Only PyTorch's flash kernel uses the hints. Its switch is read here because a compiled graph
-    # keeps no trace of `sdpa_kernel`.
-    if device != "cuda" or not torch.backends.cuda.flash_sdp_enabled():
+    if not _wants_flash(query.device):  # No other kernel uses the hints.
         max_seqlen = key_max_seqlen = None
     seed = dropout.new_seed(query.device) if dropout_p > 0 else None
     layout = offsets, lengths, key_offsets, key_lengths
     return primitive.attention(
         query, key, value, *layout, seed, max_seqlen, key_max_seqlen, is_causal, scale, dropout_p
     )[0]
+
+
+def _wants_flash(device: torch.device) -> bool:
+    """Decided above the primitive, because a compiled graph keeps no trace of ``sdpa_kernel``."""
+    switches = torch.backends.cuda
+    if device.type != "cuda" or not switches.flash_sdp_enabled():
+        return False
+    is_only_choice = not (switches.math_sdp_enabled() or switches.mem_efficient_sdp_enabled())
+    # The flash kernel does not use Hopper's matrix instructions, so there ours is faster.
+    return is_only_choice or not torch.cuda.is_available() or torch.cuda.get_device_capability(device)[0] != 9
+
+
+# What ``torch.compiler.assume_constant_result`` does, without its slow import of Dynamo.
+_wants_flash._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 
 from . import dropout
 from . import triton_kernels as kernels
@@ -19,6 +20,28 @@ class Tiling(NamedTuple):
     STEP: int  # Rows of the other side in one turn of its loop.
     num_warps: int
     num_stages: int
+
+
+_KERNELS = ("forward", "backward_queries", "backward_keys")
+_SHORT = 32
+_SMALLEST = Tiling(16, 16, 4, 1)
+
+# Bytes per element -> the widest head -> a tiling for each kernel. Rows up to a width of 128, in 2 and 4
+# bytes, are the fastest found on an H100. All fit the 99 KB of shared memory of smaller cards.
+_TILINGS = {
+    2: {
+        64: [Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 2)],
+        128: [Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2)],
+        256: [Tiling(64, 32, 4, 2), Tiling(32, 32, 4, 2), Tiling(32, 32, 4, 2)],
+        512: [Tiling(16, 16, 4, 2)] * 3,
+    },
+    4: {
+        64: [Tiling(32, 32, 2, 1)] * 3,
+        128: [Tiling(32, 32, 4, 2)] * 3,
+        256: [_SMALLEST] * 3,
+    },
+    8: {128: [_SMALLEST] * 3},
+}
 
 
 def forward(problem: Problem, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,24 +103,28 @@ def _launch(
 ) -> None:
     query, key, value = strided[:3]
     owned, other = (key, query) if name == "backward_keys" else (query, key)
-    row_bytes = max(query.shape[2], value.shape[2]) * query.element_size()
-    tiling = _tiling(name, row_bytes, owned.shape[0] // problem.batch, other.shape[0] // problem.batch)
-    programs = (owned.shape[0] // tiling.TILE + problem.batch + 2) * owned.shape[1]
-    if programs >= 2**31:
-        raise ValueError("inductor_nt: attention takes fewer than 2**31 pairs of a head and a tile of rows")
-    with _current(query.device):
+    arguments = (
+        *(argument for x in strided for argument in (x, x.stride(0), x.stride(1))),
+        *packed,
+        *problem.queries[:2],
+        *problem.keys[:2],
+        problem.batch,
+        query.shape[0],
+        key.shape[0],
+        *done,
+        query.new_full((), problem.scale) if query.dtype == torch.float64 else problem.scale,
+        problem.seed,
+        dropout.threshold(problem.dropout_p),
+    )
+
+    def start(tiling: Tiling) -> None:
+        programs = (owned.shape[0] // tiling.TILE + problem.batch + 2) * owned.shape[1]
+        if programs >= 2**31:
+            raise ValueError(
+                "inductor_nt: attention takes fewer than 2**31 pairs of a head and a tile of rows"
+            )
         getattr(kernels, name)[(programs,)](
-            *(argument for x in strided for argument in (x, x.stride(0), x.stride(1))),
-            *packed,
-            *problem.queries[:2],
-            *problem.keys[:2],
-            problem.batch,
-            query.shape[0],
-            key.shape[0],
-            *done,
-            query.new_full((), problem.scale) if query.dtype == torch.float64 else problem.scale,
-            problem.seed,
-            dropout.threshold(problem.dropout_p),
+            *arguments,
             HEADS=query.shape[1],
             GROUP=query.shape[1] // key.shape[1],
             WIDTH=query.shape[2],
@@ -107,17 +134,30 @@ def _launch(
             **tiling._asdict(),
         )
 
+    with _current(query.device):
+        try:
+            start(
+                _tiling(name, query, value, owned.shape[0] // problem.batch, other.shape[0] // problem.batch)
+            )
+        except OutOfResources:  # A card with less shared memory than the table assumes.
+            start(_SMALLEST)
+
 
 def _current(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current device, wherever its arguments are."""
     return torch.accelerator.device_index(device.index)
 
 
-def _tiling(name: str, row_bytes: int, mean_owned: int, mean_other: int) -> Tiling:
-    most = 64 if row_bytes <= 128 else 32 if row_bytes <= 256 else 16
-    tile = 16 if mean_owned <= 16 else most
-    step = 16 if mean_other <= 16 else most
-    return Tiling(tile, step, 4 if tile > 16 or row_bytes > 256 else 2, 2)
+def _tiling(name: str, query: Tensor, value: Tensor, mean_owned: int, mean_other: int) -> Tiling:
+    width = max(query.shape[2], value.shape[2])
+    rows = _TILINGS[query.element_size()]
+    tiling = rows[min(widest for widest in rows if widest >= width)][_KERNELS.index(name)]
+    # Short sequences would leave most of a large tile empty.
+    if max(mean_owned, mean_other) <= _SHORT:
+        return Tiling(16, 16, 1 if width * query.element_size() <= 128 else 4, 1)
+    if mean_owned <= _SHORT // 2:
+        return tiling._replace(TILE=16)
+    return tiling._replace(STEP=16) if mean_other <= _SHORT // 2 else tiling
 
 
 def _precision(device: torch.device, dtype: torch.dtype) -> str:

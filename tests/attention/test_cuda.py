@@ -38,11 +38,12 @@ def test_our_kernels_write_exactly_what_flash_leaves(kernels):
 
 @pytest.fixture
 def flash_calls(monkeypatch):
-    """Counts the passes through the flash kernel, and leaves NaN in the memory that its results will take."""
+    """Selects the flash kernel, counts its passes, and leaves NaN in the memory that its results will take."""
     torch.full((1 << 19,), torch.nan, dtype=torch.float16, device=CUDA)
     spy = mock.Mock(wraps=flash._layout)
     monkeypatch.setattr(flash, "_layout", spy)
-    return spy
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        yield spy
 
 
 @pytest.mark.gpu
@@ -79,7 +80,7 @@ def test_sdpa_kernel_switches_flash_off(flash_calls, compiled):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"max_seqlen": 700}, {"dropout_p": 0.1}], ids=str)
-def test_no_host_sync(options):
+def test_no_host_sync(flash_calls, options):
     x, offsets = LONG.values(2, 64, dtype=torch.float16, device=CUDA), LONG.tensors(CUDA)[0]
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -90,7 +91,7 @@ def test_no_host_sync(options):
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph_follows_new_offsets():
+def test_a_cuda_graph_follows_new_offsets(flash_calls):
     first, second = Layout([400, 400, 400]), Layout([900, 0, 299], after=1)
     x, offsets = first.values(2, 64, dtype=torch.float16, device=CUDA).detach(), first.tensors(CUDA)[0]
     attention(x, x, x, offsets, max_seqlen=400)
@@ -139,7 +140,7 @@ def test_bad_offsets_trip_a_device_assertion():
     program = """
 import torch, inductor_nt
 x = torch.ones(1000, 1, 64, dtype=torch.float16, device="cuda")
-inductor_nt.ops.attention(x, x, x, torch.tensor([0, 900, 500, 5000], device="cuda"), max_seqlen=900)
+inductor_nt.ops.attention(x, x, x, torch.tensor([0, 900, 500, 5000], device="cuda"))
 torch.cuda.synchronize()
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -50,6 +50,8 @@ CASES = {
     },
     "grouped heads": {"queries": Layout([70, 3]), "heads": (6, 2), "is_causal": True},
     "one key head": {"queries": Layout([20, 3]), "keys": Layout([4, 40]), "heads": (3, 1)},
+    "few queries": {"queries": Layout([1, 1, 20]), "keys": Layout([150, 3, 70])},
+    "few keys": {"queries": Layout([150, 3, 70]), "keys": Layout([1, 1, 20])},
     "odd widths": {"queries": Layout([70, 3, 3]), "widths": (5, 19), "is_causal": True},
     "width 1": {"queries": Layout([7, 3]), "heads": (1, 1), "widths": (1, 1)},
     "wide": {"queries": Layout([40, 3]), "heads": (1, 1), "widths": (200, 200)},
@@ -85,6 +87,24 @@ def test_dtypes(target, kernels, case, dtype):
 def test_blocks_of_scores(kernels, causal):
     """Long enough, and many enough, for the products to be cut along queries and along sequences."""
     run(kernels, Layout([700, 700, *[60] * 80]), dropout_p=0.2, is_causal=causal)
+
+
+@pytest.mark.targets("cuda")
+def test_smaller_tiles_when_shared_memory_is_short(kernels, monkeypatch):
+    from triton.runtime.errors import OutOfResources
+    from triton.runtime.jit import JITFunction
+
+    launch, refused = JITFunction.run, []
+
+    def small_card(function, *args, **kwargs):
+        if kwargs.get("TILE", 0) > 16:
+            refused.append(function.__name__)
+            raise OutOfResources(2, 1, "shared memory")
+        return launch(function, *args, **kwargs)
+
+    monkeypatch.setattr(JITFunction, "run", small_card)
+    run(kernels, Layout([70, 30]), is_causal=True)
+    assert refused == ["forward", "backward_queries", "backward_keys"]
 
 
 def test_large_scores_do_not_overflow(kernels):

@@ -131,6 +131,15 @@ def test_compiles_once_for_all_batches(target):
     assert target.host_syncs() == []
 
 
+def test_plain_tensors_compile(device):
+    def function(x, offsets, lengths):
+        return inductor_nt.ops.attention(x, x, x, offsets, lengths=lengths, max_seqlen=9, is_causal=True)
+
+    x = HOLES.values(2, 8, device=device)
+    got = maybe_compiled(function, "aot_eager")(x, *HOLES.tensors(device))
+    assert_same(got, loop(x, x, x, HOLES, HOLES, is_causal=True), [x])
+
+
 def test_compiled_with_holes_and_dense_queries(device):
     query, key, value = self_attention(HOLES, device=device, hint=9)
     check(maybe_compiled(attend, "aot_eager"), Dense(1, 2, 4, 8, device=device), key, value)
