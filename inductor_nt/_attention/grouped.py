@@ -1,7 +1,7 @@
 """The CPU back end: sequences of equal length form one dense batch.
 
-Nothing is padded, and there is one call per distinct length, however many sequences there are. It reads the
-offsets on the host, so other devices use it only for what their own kernels cannot do.
+Nothing is padded, and many short sequences take few calls. It reads the offsets on the host, so other devices
+use it only for what their own kernels cannot do.
 """
 
 from __future__ import annotations
@@ -15,6 +15,9 @@ from torch import Tensor
 from .._primitives.checks import checked_bounds
 from . import dense
 from .problem import Gradients, Problem, Sequences, empty_gradients, empty_results
+
+# A batch is copied together, and should still be in the cache when the kernel reads it.
+_ELEMENTS_PER_THREAD = 1 << 17
 
 
 class _Rows(NamedTuple):
@@ -69,16 +72,20 @@ def backward(
 
 
 def _groups(problem: Problem, query: Tensor, key: Tensor) -> Iterator[tuple[_Rows, _Rows]]:
-    """The queries and keys of each set of sequences with equal lengths, none of them 0."""
+    """The queries and keys of batches of sequences with equal lengths, none of them 0."""
     query_starts, query_lengths = _bounds(problem.queries, query.shape[0])
     key_starts, key_lengths = _bounds(problem.keys, key.shape[0])
     shapes, order = (query_lengths * 2**32 + key_lengths).sort(stable=True)
     shapes, counts = shapes.unique_consecutive(return_counts=True)
     sizes = counts.tolist()
     starts = zip(query_starts[order].split(sizes), key_starts[order].split(sizes))
-    for shape, (query_start, key_start) in zip(shapes.tolist(), starts):
+    most_rows = _ELEMENTS_PER_THREAD * torch.get_num_threads() // (query.shape[1] * query.shape[2])
+    for shape, both in zip(shapes.tolist(), starts):
         query_length, key_length = divmod(shape, 2**32)
-        if query_length and key_length:
+        if not (query_length and key_length):
+            continue
+        size = max(most_rows // max(query_length, key_length), 1)
+        for query_start, key_start in zip(*(start.split(size) for start in both)):
             queries = _Rows.of(query_start, query_length)
             yield queries, queries if problem.keys is problem.queries else _Rows.of(key_start, key_length)
 

@@ -89,6 +89,12 @@ def test_blocks_of_scores(kernels, causal):
     run(kernels, Layout([700, 700, *[60] * 80]), dropout_p=0.2, is_causal=causal)
 
 
+@pytest.mark.targets("cpu")
+def test_a_group_larger_than_one_batch(kernels, monkeypatch):
+    monkeypatch.setattr("inductor_nt._attention.grouped._ELEMENTS_PER_THREAD", 400 // torch.get_num_threads())
+    run(kernels, Layout([3, 2] * 9, gap=1), Layout([4, 1] * 9), is_causal=True)
+
+
 @pytest.mark.targets("cuda")
 def test_smaller_tiles_when_shared_memory_is_short(kernels, monkeypatch):
     from triton.runtime.errors import OutOfResources
