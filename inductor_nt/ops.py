@@ -15,7 +15,6 @@ from torch import Tensor
 
 from . import _dtypes, _primitives
 from ._attention import attention
-from ._primitives import checks as _checks
 from ._primitives import gather as _gather
 from ._primitives import sequences as _sequences
 from ._primitives import write as _write
@@ -81,7 +80,7 @@ def copy_to_padded_(
 
     The rest of `padded` is left alone. A sequence that does not fit is an error.
     """
-    _checks.check_dense("padded", padded, offsets, lengths, min_dim=2)
+    _write.check_not_shared(padded, offsets)
     return _write.copy_into_windows(padded, values, offsets, lengths, starts)
 
 
@@ -92,7 +91,7 @@ def copy_from_padded_(
 
     Rows outside every sequence are left alone. A sequence that does not fit is an error.
     """
-    _checks.check_dense("padded", padded, offsets, lengths, min_dim=2)
+    _write.check_not_shared(padded, offsets)
     return values.copy_(_write.read_padded(values, padded, offsets, lengths, starts))
 
 

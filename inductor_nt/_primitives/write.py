@@ -46,6 +46,13 @@ def _check(padded: Tensor, values: Tensor, offsets: Tensor, lengths: Tensor | No
         )
 
 
+def check_not_shared(padded: Tensor, offsets: Tensor) -> None:
+    """Refuse one entry of `padded` for several sequences, whose windows could then overlap."""
+    if padded.dim() > 0 and padded.shape[0] == 1 and offsets.numel() != 2:
+        batch = offsets.numel() - 1
+        raise ValueError(f"inductor_nt: the offsets describe {batch} sequences, but padded has batch size 1")
+
+
 def _places(
     padded: Tensor, values: Tensor, offsets: Tensor, lengths: Tensor | None, starts: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -79,7 +79,7 @@ class _Mask:
             return ops.gt(ops.mul(count, scalar(self.row_size)), scalar(source.get_numel()))
 
         short = lowering.make_pointwise(is_short, override_return_dtype=torch.bool)(self.count)
-        message = "masked_scatter: the source has fewer elements than the mask has true ones"
+        message = "inductor_nt: the source of masked_scatter has fewer elements than the mask has true ones"
         return raise_if(short, RuntimeError, message)
 
 

@@ -35,7 +35,7 @@ def order_reads(root: Node, writes: list[Node]) -> None:
             later = (w for w in writes[number:] if not all(map(version[alias].misses, written[w])))
             write = next(later, None)
             if reader.op == "output" and root.op != "call_function":
-                _protect_output(reader, alias, write, number, is_last=number == len(writes))
+                _protect_output(reader, alias, write, is_an_end=number in (0, len(writes)))
             elif write is not None and write < reader and not _hoist(reader, write):
                 _read_copy(reader, alias, write)
 
@@ -43,14 +43,14 @@ def order_reads(root: Node, writes: list[Node]) -> None:
         _protect_operands(write, previous, written[write], aliases)
 
 
-def _protect_output(output: Node, alias: Node, write: Node | None, version: int, is_last: bool) -> None:
-    """An output may be a view of an input only where it is one in eager. See ``outputs.py``."""
+def _protect_output(output: Node, alias: Node, write: Node | None, is_an_end: bool) -> None:
+    """An output that is a view of an input's first or last version is one in eager too: see ``outputs.py``."""
     results = output.args[0]
     assert isinstance(results, (list, tuple))
     for position, result in enumerate(results):
         # The other outputs are saved for backward, and the next call may overwrite the input before that.
         is_visible = position in output.meta.get("user_visible_output_idxs", ())
-        if result is alias and version > 0 and not (is_last and is_visible):
+        if result is alias and not (is_visible and is_an_end):
             stand_in = insert(output, aten.clone.default, alias)
             if write is not None and not _hoist(stand_in, write):
                 _read_copy(stand_in, alias, write)

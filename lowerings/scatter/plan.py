@@ -25,7 +25,7 @@ from ..registry import Decline
 from ..segment.backend import backend_for
 from . import ops
 from .aliases import aliases_of
-from .nodes import VIEW_SCATTERS, aten, first_input, insert, is_view, named_arguments
+from .nodes import VIEW_SCATTERS, aten, first_input, insert, is_view, named_arguments, viewed
 from .regions import Region, View, has_distinct_addresses, hint, same_elements
 
 
@@ -104,7 +104,9 @@ def is_partial_write(node: Node) -> bool:
         # Only bfloat16 is left undecomposed, because ATen beats its atomics when there are many.
         source, result = named_arguments(node)["source"].meta["val"], node.meta["val"]
         return result.dim() > 0 and hint(source.numel()) * ATOMIC_COST <= hint(result.numel())
-    return node.target in IN_PLACE_FORMS and node.target is not aten.copy.default
+    if node.target is aten.copy.default:  # As in ``x.copy_(x.slice_scatter(...))``.
+        return isinstance(source := node.args[1], Node) and is_partial_write(viewed(source))
+    return node.target in IN_PLACE_FORMS
 
 
 def chain_to(last: Node) -> list[Node]:
@@ -149,8 +151,7 @@ def _write_of(call: Node, region: Region, current: dict[Node, Region]) -> Write 
             _check_strides(first_input(call), region)
         view = View(VIEW_SCATTERS[call.target], call.args[2:], dict(call.kwargs))
         region = _exactly(region.through(view))
-        source = call.args[1]
-        assert isinstance(source, Node)
+    if IN_PLACE_FORMS[call.target] is _store and isinstance(source := call.args[1], Node):
         if _locate(source, current, region):
             return None
         if inner := _inner_write(source, region, current):

@@ -4,8 +4,8 @@ Run ``python -m scatter.programs --help`` from tests/ for more of them than the 
 """
 
 import argparse
+import contextlib
 import functools
-import math
 import random
 import sys
 
@@ -157,8 +157,8 @@ class Program:
         """The updates that cannot round, whichever of the program's tensors they are given."""
         held = [value for value in self.scope.values() if isinstance(value, torch.Tensor)]
         largest = max(value.double().abs().max() for value in held)
-        if tensor.dtype == torch.bool:
-            return ["logical_xor_"]
+        if tensor.dtype in (torch.bool, torch.uint8):  # Fused Metal code does not wrap a sum of bytes.
+            return ["bitwise_xor_"]
         return ["add_", "sub_"] if largest <= 32 or not tensor.is_floating_point() else []
 
     def put(self):
@@ -287,16 +287,19 @@ def main():
     compile = functools.partial(
         target.compile if options.target else run_rewritten_graph, dynamic=options.dynamic
     )
-    failures = 0
-    for batch in range(math.ceil(options.count / options.batch)):
-        first = options.first + batch * options.batch
-        seeds = range(first, min(first + options.batch, options.first + options.count))
-        try:
-            compare_with_eager([Program(seed, target.has_dtype) for seed in seeds], compile, target.device)
-        except Exception as error:
-            failures += 1
-            print(f"seeds {seeds.start} to {seeds.stop - 1}: {type(error).__name__}: {str(error)[:1500]}\n")
-    print(f"{options.count} programs, {failures} graphs failed", flush=True)
+    done = failures = 0
+    with contextlib.suppress(KeyboardInterrupt):
+        while done < options.count:
+            seeds = range(options.first + done, options.first + min(done + options.batch, options.count))
+            try:
+                compare_with_eager(
+                    [Program(seed, target.has_dtype) for seed in seeds], compile, target.device
+                )
+            except Exception as error:
+                failures += 1
+                print(f"seeds {seeds[0]} to {seeds[-1]}: {type(error).__name__}: {str(error)[:1200]}\n")
+            done += len(seeds)
+    print(f"{done} programs, {failures} graphs failed", flush=True)
     sys.exit(failures > 0)
 
 
