@@ -42,7 +42,8 @@ def _device_assert_async(stock: Callable[..., None], kernel: Any, condition: Val
         stock(kernel, condition, message)
     elif not V.graph.cpp_wrapper:  # It passes no buffer for errors.
         kernel.headers.add("error")
-        kernel.compute.writeline(f"if (!{condition}) {report(message, buffer='error_buf')}")
+        leave = "" if kernel.features.is_reduction() else " return;"  # A reduction has barriers ahead.
+        kernel.compute.writeline(f"if (!{condition}) {{ {report(message, buffer='error_buf')}{leave} }}")
 
 
 def _masked(stock: Callable[..., Value], overrides: Any, mask: Value, body: Any, other: Any) -> Value:

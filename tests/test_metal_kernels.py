@@ -209,6 +209,12 @@ BAD_OFFSETS = [[0, 500, 300, 600], [-1, 5, 9, 600], [0, 5, 9, 601], [2**62, -(2*
 BAD_LENGTHS = [[5, -1, 3], [5, 5, 3], [0, 0, 2**63 - 1]]
 
 
+def test_an_offset_that_overflows_reads_nothing(target):
+    compiled = Target("mps", emulated=True).compile(ops.to_padded)
+    with pytest.raises(DeviceAssertion, match="offsets must not decrease"):
+        compiled(torch.ones(2, 9), torch.tensor([2**63 - 1, 0]), 7)
+
+
 @pytest.mark.parametrize("name", ["sum", "cumsum", "row_ids", "to_padded", "matmul", "contract"])
 def test_bad_offsets_assert_and_touch_nothing_outside(target, name):
     fn = {

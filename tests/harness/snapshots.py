@@ -23,7 +23,8 @@ def check(target, name, fn, args, compile_kwargs):
     target.compile(fn, options=options, **compile_kwargs)(
         *tree_map_only(torch.Tensor, torch.Tensor.cpu, args)
     )
-    actual = "\n".join(target.kernels())
+    # What comes before a C++ kernel's function is the text of headers that all kernels share.
+    actual = "\n".join(kernel[max(kernel.find('extern "C"'), 0) :] for kernel in target.kernels())
     assert actual, "no kernel was generated"
 
     path = DIRECTORY / f"{name}.{target.name}.txt"
