@@ -281,6 +281,8 @@ def main() -> None:
         itertools.islice(shuffled_batches(paragraphs, args.batch * processes, smallest), args.steps)
     )
     report(f"{len(paragraphs)} paragraphs, {count_bytes(paragraphs)} bytes; {processes} x {device}")
+    if cut := sum(len(paragraph.text) == args.max_length for paragraph in paragraphs):
+        report(f"{cut} of them reach --max-length, and are cut at {args.max_length} bytes")
     torch.manual_seed(0)
     model = Transformer(args.width, args.heads, args.layers, args.max_length)
     trainer = Trainer(model, device)

@@ -27,11 +27,12 @@ def convert(model: M) -> M:
         raise TypeError(f"inductor_nt.convert: expected a torch.nn.Module, but got {type(model).__name__}")
     for module in model.modules():
         if isinstance(module, tuple(_JAGGED)) and not isinstance(module, tuple(_JAGGED.values())):
+            cls: Any = type(module)
             if parametrize.is_parametrized(module):
                 # Such a module has a class to itself, which must stay the outermost.
-                type(module).__bases__ = (_converted(type(module).__bases__[0]),)
+                cls.__bases__ = (_converted(cls.__bases__[0]),)
             else:
-                module.__class__ = _converted(type(module))
+                module.__class__ = _converted(cls)
     return model
 
 
@@ -79,7 +80,7 @@ class MultiheadAttention(nn.MultiheadAttention):
                     f"inductor_nt: expected {name} of shape (B, j, {width}), but got {tuple(x.shape)}"
                 )
         if not self._qkv_same_embed_dim:
-            weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
+            weights: list[Tensor] = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
         elif query is key and key is value:
             return list(F.linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1))
         else:
