@@ -21,6 +21,7 @@ _LAYERS = {
     "torch.nested": "inductor_nt._primitives.devices",
     "torch.nested._internal.ops": "inductor_nt._njt",
     "torch._dynamo.backends.distributed": "inductor_nt._ddp",
+    "torch._functorch.aot_autograd": "inductor_nt._tracing",
     "torch._inductor.compile_fx": "inductor_nt.lowerings",
 }
 

@@ -12,6 +12,7 @@ _FEATURES: dict[str, str] = {
     "jagged gathers": ".gathers",
     "ragged reductions": ".reductions",
     "jagged matmul": ".products",
+    "constants in NJT gradients": ".njt_scalars",
     "launch tuning": ".launch_hints",
     "recomputation of jagged gathers": ".recompute",
     "casting scatter": ".scatter",

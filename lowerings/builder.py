@@ -9,6 +9,8 @@ import sympy
 import torch
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V, ops
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.utils._sympy.functions import Mod
 
 from inductor_nt._dtypes import FLOAT8
 
@@ -69,6 +71,17 @@ def load_if(condition: Value, load: Callable[[], Value], other: Any, dtype: torc
         )
     # A masked load's own fill passes through a float on some back ends, which is not exact.
     return ops.where(condition, load_if(condition, load, 0, dtype), scalar(other, dtype))
+
+
+def specialise_alignment(tensor: Node) -> None:
+    """Guard on symbolic feature dims being multiples of 16, where they are. Only then does Triton vectorise."""
+    # A guard added for the backward pass is never checked, and an exported program takes no new ones.
+    if tensor.get_device().type not in ("cuda", "xpu") or V.graph.is_backward or V.graph.aot_mode:
+        return
+    size = tensor.get_size()[-1] if len(tensor.get_size()) > 1 else 1
+    if isinstance(size, sympy.Symbol) and not has_free_unbacked_symbols(size) and typical(size) % 16 == 0:
+        for remainder in (Mod(size, 16), size % 16):  # Releases differ in which of the two they ask about.
+            V.graph.sizevars.guard_or_false(sympy.Eq(remainder, 0))
 
 
 def is_empty(*sizes: Size) -> bool:

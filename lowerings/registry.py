@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch._inductor import decomposition, lowering
+from torch._inductor import decomposition, ir, lowering
 from torch._inductor.virtualized import V
 
 from inductor_nt import _decisions
 from inductor_nt._dtypes import require_dtype
 from inductor_nt._patches import Patches
+
+from .builder import specialise_alignment
 
 
 class Decline(Exception):
@@ -40,6 +42,8 @@ def _or_fallback(op: Any, lower: Callable[..., Any]) -> Callable[..., Any]:
         try:
             if lowering.fallback_node_due_to_unsupported_type(node):
                 raise Decline("Inductor generates no code for this dtype")
+            for operand in (arg for arg in args if isinstance(arg, ir.TensorBox)):
+                specialise_alignment(operand)
             result = lower(*args, **kwargs)
         except Decline as reason:
             _decisions.declined(op, str(reason), node)

@@ -13,13 +13,18 @@ from torch._inductor.virtualized import V, ops
 
 from inductor_nt._primitives.checks import BAD_OFFSETS
 
-from .builder import Node, Size, Value, as_index, clamp, full, is_empty, scalar
+from .builder import Index, Node, Size, Value, as_index, full, is_empty, scalar
 from .segment.backend import backend_for
 
 T = TypeVar("T")
 
 # Per graph, what has been derived from each set of offsets. Inference graphs get no CSE from Inductor.
 _derived: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
+
+
+def reads_row_ids(loops: Any) -> bool:
+    ids = {node.get_name() for (what, _), node in _derived.get(V.graph, {}).items() if what == "row ids"}
+    return bool(ids) and not ids.isdisjoint(loops.get_read_names())
 
 
 def _in_memory(tensor: Node) -> Node:
@@ -29,7 +34,7 @@ def _in_memory(tensor: Node) -> Node:
 class Sequences:
     """B sequences within `total` rows. `offsets` and `lengths` are contiguous buffers.
 
-    Nothing here trusts their contents: every kernel clamps what it reads from them.
+    Nothing here trusts their contents: no kernel leaves its buffers, whatever they hold.
     """
 
     def __init__(self, offsets: Node, lengths: Node | None, total: Size) -> None:
@@ -84,7 +89,7 @@ class Sequences:
         return locate
 
     def checked_bounds(self) -> Callable[[Size], tuple[Value, Value]]:
-        """For a kernel body: sequence -> (its first row, the row after its last), both within the values."""
+        """For a kernel body: sequence -> (its first row, the row after its last), equal if they are bad."""
         # An exception inside an OpenMP region ends the process, so the CPU checks in a call of its own.
         in_kernel = self.device.type != "cpu"
         if not in_kernel:
@@ -92,15 +97,22 @@ class Sequences:
 
         def bounds(sequence: Size) -> tuple[Value, Value]:
             zero, total = scalar(0), scalar(self.total)
-            start, limit = self.start(sequence), self.start(sequence + 1)
+            # Lanes past the end of a kernel reach the assertion too, and only a masked load is 0 in them.
+            always = ops.eq(self.start(sequence), self.start(sequence))
+
+            def read(load: Callable[[Index], Value], at: Size) -> Value:
+                value = ops.masked(always, lambda: load([at]), 0) if in_kernel else load([at])
+                return ops.to_dtype(value, torch.int64)
+
+            start, limit = read(self._offset, sequence), read(self._offset, sequence + 1)
             end = limit
             valid = ops.logical_and(ops.ge(start, zero), ops.le(limit, total))
             if self._length is not None:
-                end = ops.add(start, ops.to_dtype(self._length([sequence]), torch.int64))
+                end = ops.add(start, read(self._length, sequence))
                 valid = ops.logical_and(valid, ops.le(end, limit))
+            valid = ops.logical_and(valid, ops.le(start, end))
             if in_kernel:
-                ops.device_assert_async(ops.logical_and(valid, ops.le(start, end)), BAD_OFFSETS)
-            start = clamp(start, zero, total)
-            return start, clamp(end, start, total)
+                ops.device_assert_async(valid, BAD_OFFSETS)
+            return start, ops.where(valid, end, start)
 
         return bounds

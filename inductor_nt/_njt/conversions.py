@@ -79,7 +79,7 @@ def pack(x: Jagged, starts: Tensor, sizes: Tensor, *recipe: Any) -> Jagged:
 
 @overrides("contiguous")
 def contiguous(input: Any, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
-    return clone(input, memory_format=memory_format)
+    return input if memory_format == torch.preserve_format else clone(input, memory_format=memory_format)
 
 
 @overrides("clone")

@@ -46,25 +46,32 @@ def _mean_length(sequences: Sequences) -> int:
 
 
 def row_ids(sequences: Sequences) -> Node:
-    block = TUNE.get("ids_block", 512)
-    launch = Launch(CeilDiv(sequences.total + 1, block), warps=TUNE.get("ids_warps", 4))
+    block = TUNE.get("ids_block", 1024)
+    launch = Launch(CeilDiv(sequences.total + 1, block))
     return triton_kernel(
         "row_ids.triton.jinja", launch, [sequences.total], torch.int32, sequences, {}, {"BLOCK": block}
     )
 
 
-def _fold_constants(values: Operand, max_tiles: int) -> dict[str, Any]:
-    """One pass of the loop reads UNROLL blocks of (SEQUENCES, ROWS, COLUMNS), 8 elements a thread."""
-    columns = _block(values.width, 1, TUNE.get("columns", 128))
+def _unroll(values: Operand, fold: Fold) -> int:
+    """How many blocks one pass of a loop loads. Each is a copy of the producer, with its own registers."""
+    return TUNE.get("unroll", 8 if len(values.buffers()) == 1 and not fold.paired else 4)
+
+
+def _fold_constants(values: Operand, fold: Fold) -> dict[str, Any]:
+    """A block is (SEQUENCES, ROWS, COLUMNS), with 8 elements a thread."""
+    # More rows to a block mean fewer passes, but each row of a paired fold costs an exp at the end.
+    columns = _block(values.width, 1, TUNE.get("columns", 128 if fold.paired else 64))
     rows = min(TUNE.get("elements", 1024) // columns, 256)
-    tile = max(TUNE.get("tile", 256), 8 * rows)
+    # Wide rows give enough programs without cutting sequences finely.
+    tile = TUNE.get("tile", max(512 if typical(values.width) >= 512 else 256, 8 * rows))
     wide = triton_type(accumulator(values.dtype))
     return {
         "SEQUENCES": 1,
         "ROWS": rows,
         "COLUMNS": columns,
         "TILE": tile,
-        "MAX_TILES": max_tiles,
+        "MAX_TILES": 4096,
         "ACC_TYPE": wide,
     }
 
@@ -76,7 +83,7 @@ def _fold_context(values: Operand, fold: Fold) -> dict[str, Any]:
         "fold": fold,
         "identity": _literal(fold.identity(wide)),
         "lowest": lowest,
-        "unroll": TUNE.get("unroll", 4),
+        "unroll": _unroll(values, fold),
     }
 
 
@@ -100,12 +107,11 @@ def _fold_later_tiles(
 
 
 def reduce(values: Operand, sequences: Sequences, fold: Fold, dtype: torch.dtype) -> Node:
-    constants, context = _fold_constants(values, max_tiles=4096), _fold_context(values, fold)
+    constants, context = _fold_constants(values, fold), _fold_context(values, fold)
     partials = _fold_later_tiles(values, sequences, fold, constants)
-    # Short sequences share a program.
-    rows = min(
-        constants["ROWS"], next_power_of_2(max(math.ceil(_mean_length(sequences) / context["unroll"]), 1))
-    )
+    # Short sequences share a program. With narrow rows the longest one sets the time, so fewer do.
+    per_pass = context["unroll"] if constants["COLUMNS"] >= 16 else 1
+    rows = _block(math.ceil(_mean_length(sequences) / per_pass), 1, constants["ROWS"])
     constants = {**constants, "SEQUENCES": constants["ROWS"] // rows, "ROWS": rows}
     programs = CeilDiv(sequences.batch, constants["SEQUENCES"]) * CeilDiv(values.width, constants["COLUMNS"])
     pair = [2] if fold.paired else []
@@ -125,24 +131,25 @@ def reduce(values: Operand, sequences: Sequences, fold: Fold, dtype: torch.dtype
 
 
 def cumsum(values: Operand, sequences: Sequences, reverse: bool) -> Node:
-    # Each tile adds up the sums of all tiles before it, so there must be few.
-    constants = _fold_constants(values, max_tiles=512)
+    # Each tile adds up the sums of all tiles before it, so there must not be many.
+    constants = {**_fold_constants(values, FOLDS["sum"]), "MAX_TILES": 2048}
     partials = _fold_later_tiles(
         values, sequences, FOLDS["sum"], constants, "reverse" if reverse else "forward"
     )
-    rows = _block(_mean_length(sequences), 4, min(4 * constants["ROWS"], 256))
+    # A scan across threads is slow. So one warp takes a tile, and where rows are wide, one row at a time.
+    columns = _block(values.width, 1, TUNE.get("scan_columns", 128))
+    rows = 1 if columns >= 64 else _block(_mean_length(sequences), 1, 128 // columns)
+    unroll = _block(_mean_length(sequences) // rows, 2, TUNE.get("scan_unroll", 16) if rows == 1 else 4)
     return triton_kernel(
         "cumsum.triton.jinja",
-        Launch(
-            _tiles(sequences, constants["TILE"]) * CeilDiv(values.width, constants["COLUMNS"]),
-            warps=_block(rows * constants["COLUMNS"] // 512, 1, 4),
-        ),
+        Launch(_tiles(sequences, constants["TILE"]) * CeilDiv(values.width, columns), warps=1),
         values.size,
         values.dtype,
         sequences,
         {"values": values, "partials": partials},
-        {**constants, "ROWS": rows},
+        {**constants, "ROWS": rows, "COLUMNS": columns},
         reverse=reverse,
+        unroll=unroll,
     )
 
 
@@ -158,7 +165,7 @@ def matmul(values: Operand, dense: Operand, sequences: Sequences) -> Node:
     half = values.dtype.itemsize == 2
     constants = {
         **_dot_constants(values),
-        "ROWS": _block(_mean_length(sequences), 16, TUNE.get("mm_rows", 128) if half else 64),
+        "ROWS": _block(_mean_length(sequences), 16, TUNE.get("mm_rows", 64)),
         "COLUMNS": _block(width, 16, TUNE.get("mm_columns", 128) if half else 64),
         "DEPTH": _block(depth, 16, TUNE.get("mm_depth", 64) if half else 32),
     }
@@ -184,7 +191,7 @@ def contract(left: Operand, right: Operand, sequences: Sequences) -> Node:
     constants = {
         **_dot_constants(left),
         "ROWS": _block(_mean_length(sequences), 16, TUNE.get("ct_rows", 64) if half else 32),
-        "DEPTH": _block(depth, 16, TUNE.get("ct_depth", 128) if half else 64),
+        "DEPTH": _block(depth, 16, 64),
         "COLUMNS": _block(width, 16, TUNE.get("ct_columns", 128) if half else 64),
         # A partial result is a whole matrix. Tiles this tall keep them all near a tenth of the operands.
         "TILE": _block(10 * min(typical(depth), typical(width)), 256, 16384),
@@ -195,7 +202,7 @@ def contract(left: Operand, right: Operand, sequences: Sequences) -> Node:
     def kernel(count: Size, dtype: torch.dtype, **partials: Operand) -> Node:
         launch = Launch(
             count * blocks,
-            TUNE.get("ct_warps", 8 if constants["DEPTH"] * constants["COLUMNS"] > 8192 else 4),
+            4,
             TUNE.get("ct_stages", 3),
         )
         operands = {"left": left, "right": right, **partials}

@@ -123,21 +123,26 @@ class _Kernel(TritonTemplateKernel):
         operand: Operand,
         *axes: tuple[str, str, Sequence[str]],
         sequence: Any = None,
-        widen: bool = True,
+        for_dot: bool = False,
     ) -> str:
         """Lines that set `result` to a block of `operand`. Lanes that are masked off hold anything.
 
         Each axis is (index variable, mask variable, block shape). With fewer axes than dims, the last one
-        counts through all remaining dims. `sequence` is the axis of the rows' sequences.
+        counts through all remaining dims. `sequence` is the axis of the rows' sequences. With `for_dot`, the block
+        has its full shape and the operand's dtype, and is zero where it is masked off.
         """
         with self.create_subgraph_body(f"fetch {len(self.subgraph_bodies)}"):
-            handler = _Inliner(self, widen)
+            handler = _Inliner(self, widen=not for_dot)
             index = [handler.axis(*axis) for axis in axes]
             if len(index) != len(operand.size):
                 handler.ranges[index[1]] = operand.width
                 index[1:] = operand.unflatten(index[1])
             with V.set_ops_handler(handler):
-                value = operand.load(index, sequence and handler.axis(*sequence))
+                value = ops._unwrap(operand.load(index, sequence and handler.axis(*sequence)))
+            masks = [mask for _, mask, _ in axes if mask]
+            # Indices drop out along dims of size 1 or stride 0, and a constant is not loaded at all.
+            if for_dot and not (value is handler.loaded and set(masks) <= set(value.mask_vars)):
+                value = f"tl.where({' & '.join(masks)}, {value}, 0).to({triton_type(operand.dtype)})"
             self.codegen_body()
             self.body.writeline(f"{result} = {value}")
             self.cse.invalidate(OrderedSet())
@@ -154,6 +159,7 @@ class _Inliner(WrapperHandler):
         self.ranges: dict[sympy.Symbol, Size] = {}
         self.conditions: list[Value] = []
         self.rank = 0
+        self.loaded: Value = None
 
     def axis(self, index: str, mask: str, shape: Sequence[str]) -> sympy.Symbol:
         self.rank = len(shape)
@@ -202,7 +208,8 @@ class _Inliner(WrapperHandler):
             code += ".to(tl.int1)"
         elif dtype in (torch.float16, torch.bfloat16) and self.widen:
             code, dtype = code + ".to(tl.float32)", torch.float32
-        return self._emit(code, dtype, sources)
+        self.loaded = self._emit(code, dtype, sources)
+        return self.loaded
 
     def index_expr(self, index: Size, dtype: torch.dtype) -> Value:
         dtype = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype

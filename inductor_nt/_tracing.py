@@ -1,0 +1,52 @@
+"""Repairs to how Dynamo and AOTAutograd trace an NJT."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.nested._internal.nested_tensor import NestedTensor
+from torch.utils._sympy.singleton_int import SingletonInt
+
+from ._patches import Patches
+
+
+def _drop_guards_on_local_sizes(patches: Patches) -> None:
+    """The ragged size of an NJT built inside a graph comes from no input, and Dynamo crashes on a guard that
+    names it. Autograd adds one whenever an operand was broadcast. The graph itself makes such a guard true."""
+    produce_guards = ShapeEnv.produce_guards_verbose
+
+    @functools.wraps(produce_guards)
+    def without_local_sizes(env: Any, *args: Any, **kwargs: Any) -> Any:
+        local = {
+            symbol
+            for symbol, value in env.backed_var_to_val.items()
+            if isinstance(value, SingletonInt)
+            and all(source.is_ephemeral() for source in env.var_to_sources[symbol])
+        }
+        if local:
+            env.guards[:] = [guard for guard in env.guards if local.isdisjoint(guard.expr.free_symbols)]
+        return produce_guards(env, *args, **kwargs)
+
+    patches.set_attribute(ShapeEnv, "produce_guards_verbose", without_local_sizes)
+
+
+def _keep_holes_in_gradients(patches: Patches) -> None:
+    """AOTAutograd makes the gradient of each output contiguous, which would pack one that has holes."""
+    stock_format = MemoryFormatMeta.from_tensor
+
+    def from_tensor(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(tensor, NestedTensor) and tensor._lengths is not None:
+            return MemoryFormatMeta(memory_format=torch.preserve_format)
+        return stock_format(tensor, *args, **kwargs)
+
+    patches.set_attribute(MemoryFormatMeta, "from_tensor", staticmethod(from_tensor))
+
+
+def install(patches: Patches) -> None:
+    for repair in (_drop_guards_on_local_sizes, _keep_holes_in_gradients):
+        with patches.feature(repair.__name__.strip("_").replace("_", " ")):
+            repair(patches)

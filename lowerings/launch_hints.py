@@ -1,0 +1,61 @@
+"""Tell Inductor's Triton heuristics what they cannot see about jagged kernels. None of it changes a result."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.runtime.hints import ReductionHint
+from torch._inductor.utils import is_gpu
+from torch._inductor.virtualized import V
+
+from inductor_nt import _primitives
+from inductor_nt._patches import Patches
+
+from .builder import typical
+from .sequences import reads_row_ids
+
+
+def _sum_rows_in_one_pass(patches: Patches) -> None:
+    """A sum along each row, as in ``(x * q).sum(-1)``, would get two rows to a program and wait on launches."""
+    op = torch.ops.aten.sum.dim_IntList
+    stock_sum = lowering.lowerings[op]
+
+    def lower_sum(values: Any, dims: Any = None, *args: Any, **kwargs: Any) -> Any:
+        before = len(V.graph.operations)
+        result = stock_sum(values, dims, *args, **kwargs)
+        if not dims or [dim % max(len(values.get_size()), 1) for dim in dims] != [len(values.get_size()) - 1]:
+            return result
+        for buffer in V.graph.operations[before:]:
+            loops = getattr(buffer, "data", None)
+            if type(loops) is ir.Reduction and is_gpu(loops.device.type) and reads_row_ids(loops):
+                buffer.data = dataclasses.replace(loops, reduction_hint=ReductionHint.INNER)
+        return result
+
+    patches.set_item(lowering.lowerings, op, lower_sum)
+
+
+def _pad_in_larger_blocks(patches: Patches) -> None:
+    """Padding writes mostly a constant. In Inductor's usual blocks that is done faster than they launch."""
+    stock_codegen = TritonKernel.codegen_kernel
+
+    def codegen_kernel(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        nodes = [node.node for node in kernel.features.scheduler_nodes()]
+        if (
+            not kernel.features.is_reduction()
+            and any(origin.target is _primitives.to_padded for node in nodes for origin in node.get_origins())
+            and typical(kernel.features.numel) >= 2**24
+            and all(node.get_dtype().itemsize <= 2 for node in nodes)
+        ):
+            kernel.min_elem_per_thread = max(kernel.min_elem_per_thread, 16)
+        return stock_codegen(kernel, *args, **kwargs)
+
+    patches.set_attribute(TritonKernel, "codegen_kernel", codegen_kernel)
+
+
+def install(patches: Patches) -> None:
+    _sum_rows_in_one_pass(patches)
+    _pad_in_larger_blocks(patches)
