@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .checks import check_batch, check_jagged, check_rank
 from .library import define
@@ -162,10 +163,7 @@ def copy_into_windows(
 ) -> Tensor:
     """Update `padded`, through the functional operator only where a tracer or autograd has to see it."""
     values = values.to(padded.dtype)
-    if (
-        torch.compiler.is_compiling()
-        or padded.requires_grad
-        or (values.requires_grad and torch.is_grad_enabled())
-    ):
+    is_traced = torch.compiler.is_compiling() or type(padded) is not Tensor or is_in_torch_dispatch_mode()
+    if is_traced or padded.requires_grad or (values.requires_grad and torch.is_grad_enabled()):
         return padded.copy_(write_padded(padded, values, offsets, lengths, starts))
     return write_padded_(padded, values, offsets, lengths, starts)

@@ -110,6 +110,9 @@ def _convert(value: Any, source: torch.dtype, dtype: torch.dtype, device: torch.
     if torch.float32 not in (source, dtype) and not _NARROW_FLOATS.isdisjoint((source, dtype)):
         # ATen converts these through float32, which rounds a double or a long twice.
         value = scalar.to_dtype(value, torch.float32, src_dtype=source)
+        if not source.is_floating_point and device.type != "cpu":
+            # Triton would merge the two conversions into one. It cannot drop this, which changes -0.0.
+            value = scalar.add(value, scalar.constant(0.0, torch.float32))
         return _convert(value, torch.float32, dtype, device)
     if source.is_floating_point and dtype == torch.uint8:
         # Through int64, so that a negative value wraps.

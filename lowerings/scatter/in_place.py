@@ -9,8 +9,9 @@ from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor import config
 from torch._inductor.fx_utils import get_node_storage, is_node_realized
+from torch._prims_common import is_contiguous_or_false
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 from inductor_nt import _decisions
 
@@ -18,8 +19,9 @@ from ..registry import Decline
 from . import ops
 from .aliases import aliases_of, reads_of, regions_written
 from .casts import keep_casts
-from .nodes import aten, copy_backs, first_input, insert, is_view
+from .nodes import VIEW_SCATTERS, aten, copy_backs, first_input, insert, is_view
 from .ordering import order_reads
+from .outputs import views_of_written_inputs
 from .plan import IN_PLACE_FORMS, Link, chain_to, is_partial_write, plan
 from .regions import Region, hint, same_shape
 
@@ -48,12 +50,13 @@ def write_in_place(graph: Graph, refresh: Callable[[], object]) -> None:
     if config.fallback_by_default:
         return
     with enable_python_dispatcher():
+        may_alias = views_of_written_inputs(graph)
         keep_casts(graph)
         rewritten = [*_rewrite_inputs(graph), *_rewrite_buffers(graph)]
         if rewritten:
             refresh()
         for root, writes in rewritten:
-            order_reads(root, _merge_stores(root, writes))
+            order_reads(root, _merge_stores(root, writes), may_alias)
 
 
 def _rewrite_inputs(graph: Graph) -> Iterator[tuple[Node, list[Node]]]:
@@ -123,7 +126,8 @@ def _rewrite_buffers(graph: Graph) -> Iterator[tuple[Node, list[Node]]]:
             continue
         chain = chain_to(last)
         root = chain[0]
-        if root.target not in _BUFFERS or root in taken:
+        needs_copy = root.op == "placeholder" and _has_indexed_write_among_several(chain)
+        if not needs_copy and (root.target not in _BUFFERS or root in taken):
             continue
         taken.add(root)
         try:
@@ -131,7 +135,17 @@ def _rewrite_buffers(graph: Graph) -> Iterator[tuple[Node, list[Node]]]:
         except Decline as reason:
             _decline(chain, str(reason))
             continue
+        if needs_copy:
+            root = insert(chain[1], aten.clone.default, root)
         yield root, _emit(root, links)
+
+
+def _has_indexed_write_among_several(chain: list[Node]) -> bool:
+    """Stock makes these in one copy of the input too, but lets a write race with a source that reads it."""
+    root, calls = chain[0].meta["val"], [node.target for node in chain[1:] if not is_view(node)]
+    if len(calls) < 2 or set(calls) <= {*VIEW_SCATTERS, aten.copy.default}:
+        return False
+    return is_contiguous_or_false(root) and statically_known_true(root.storage_offset() == 0)
 
 
 def _is_needed_in_memory(node: Node) -> bool:

@@ -7,9 +7,12 @@ before the next write to what it reads, or read a copy.
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 
 import torch
+from torch._inductor.fx_utils import get_node_storage
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from inductor_nt._primitives.write import read_padded
 
@@ -24,7 +27,8 @@ _ELEMENTWISE = frozenset({ops.cast, torch.ops.prims.convert_element_type.default
 _OVERLAYS = frozenset({*VIEW_SCATTERS, read_padded})
 
 
-def order_reads(root: Node, writes: list[Node]) -> None:
+def order_reads(root: Node, writes: list[Node], may_alias: set[int]) -> None:
+    """`may_alias` holds the positions of the outputs that are views of an input in eager too."""
     whole = Region.all_of(root.meta["val"])
     versions = [aliases_of(version, whole) for version in (root, *writes)]
     aliases = {alias: region for version in versions for alias, region in version.items()}
@@ -35,7 +39,7 @@ def order_reads(root: Node, writes: list[Node]) -> None:
             later = (w for w in writes[number:] if not all(map(version[alias].misses, written[w])))
             write = next(later, None)
             if reader.op == "output" and root.op != "call_function":
-                _protect_output(reader, alias, write, is_an_end=number in (0, len(writes)))
+                _protect_output(reader, alias, write, may_alias)
             elif write is not None and write < reader and not _hoist(reader, write):
                 _read_copy(reader, alias, write)
 
@@ -43,14 +47,24 @@ def order_reads(root: Node, writes: list[Node]) -> None:
         _protect_operands(write, previous, written[write], aliases)
 
 
-def _protect_output(output: Node, alias: Node, write: Node | None, is_an_end: bool) -> None:
-    """An output that is a view of an input's first or last version is one in eager too: see ``outputs.py``."""
+def unless_source_overlaps(stock_check: Callable[[Node], bool]) -> Callable[[Node], bool]:
+    """For the writes left to stock, which goes in place even if an operand is a view of the destination."""
+
+    def check(write: Node) -> bool:
+        storage = get_node_storage(first_input(write))
+        others = [leaf for leaf in tree_leaves(write.args[1:]) if isinstance(leaf, Node)]
+        return all(get_node_storage(other) != storage for other in others) and stock_check(write)
+
+    return check
+
+
+def _protect_output(output: Node, alias: Node, write: Node | None, may_alias: set[int]) -> None:
     results = output.args[0]
     assert isinstance(results, (list, tuple))
     for position, result in enumerate(results):
         # The other outputs are saved for backward, and the next call may overwrite the input before that.
         is_visible = position in output.meta.get("user_visible_output_idxs", ())
-        if result is alias and not (is_visible and is_an_end):
+        if result is alias and not (is_visible and position in may_alias):
             stand_in = insert(output, aten.clone.default, alias)
             if write is not None and not _hoist(stand_in, write):
                 _read_copy(stand_in, alias, write)

@@ -22,10 +22,10 @@ def keeping_outputs_apart(stock_pass: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock_pass)
     def run(subject: Graph | GraphModule, *args: Any, **kwargs: Any) -> Any:
         graph = subject if isinstance(subject, Graph) else subject.graph
-        before = _views_of_written_inputs(graph)
+        before = views_of_written_inputs(graph)
         result = stock_pass(subject, *args, **kwargs)
         graph = result.graph if isinstance(result, GraphModule) else graph
-        if gained := _views_of_written_inputs(graph) - before:
+        if gained := views_of_written_inputs(graph) - before:
             _copy_outputs(graph, gained)
             if isinstance(result, GraphModule):
                 result.recompile()
@@ -34,7 +34,7 @@ def keeping_outputs_apart(stock_pass: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _views_of_written_inputs(graph: Graph) -> set[int]:
+def views_of_written_inputs(graph: Graph) -> set[int]:
     """The positions of the outputs that share memory with an input's first or last version."""
     copies, results = copy_backs(graph), graph.output_node().args[0]
     if not copies or not isinstance(results, (list, tuple)) or not any(map(is_partial_write, graph.nodes)):

@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import functools
 import random
+import re
 import sys
 
 import torch
@@ -161,10 +162,14 @@ class Program:
             return ["bitwise_xor_"]
         return ["add_", "sub_"] if largest <= 32 or not tensor.is_floating_point() else []
 
+    def can_index(self, target):
+        # Functionalization cannot trace an indexed write to a transpose of a reshape.
+        return self.value(target).dim() > 0 and not re.search(r"(unflatten|view).*transpose", target)
+
     def put(self):
         target = self.view()
         tensor = self.value(target)
-        if tensor.dim() == 0:
+        if not self.can_index(target):
             return
         dim = self.random.randrange(tensor.dim())
         size = tensor.shape[dim]
@@ -189,7 +194,7 @@ class Program:
     def scatter(self):
         target = self.view()
         tensor = self.value(target)
-        if tensor.dim() == 0:
+        if not self.can_index(target):
             return
         source = f"{self.source_for(tensor.shape, may_broadcast=False)}.to({tensor.dtype})"
         dim = self.random.randrange(tensor.dim())
@@ -221,7 +226,9 @@ class Program:
 
     def read(self):
         view = self.view()
-        forms = [".clone()", ".float() * 2", ".float().sum()", ".float().flip(-1)"]
+        forms = [".clone()", ".float() * 2", ".float().sum()"] + [".float().flip(-1)"] * bool(
+            self.value(view).dim()
+        )
         name = self.bind(f"({view}{self.random.choice(forms)})")
         if self.results and self.random.random() < 0.5:
             # An old value and a new one in one kernel.
@@ -230,7 +237,7 @@ class Program:
 
     def keep_view(self):
         view = self.view()
-        if "as_strided" not in view:
+        if not any(step in view for step in ("as_strided", "unflatten", "view")):
             self.writable.append(self.bind(view))
 
 

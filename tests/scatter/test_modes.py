@@ -144,11 +144,11 @@ def test_more_than_2_to_the_31_elements():
         x[:, 1:][index] = s[:2, 1:].to(x.dtype)
         x[:, 1:].scatter_(0, index[:, None] + 1, s[:2, :1].to(x.dtype))
         x.masked_scatter_(mask, s[:2].to(x.dtype))
-        inductor_nt.ops.copy_to_padded_(x[None], s[:2], offsets, index[:1] - 10)
+        inductor_nt.ops.copy_to_padded_(x.view(2, -1, 4096), s, offsets, index // 2 - 10)
 
     rows = 2**19 + 64
     x, s = torch.zeros(rows, 4096, dtype=torch.uint8, device="cuda"), torch.randint(1, 99, (2, 4096)).cuda()
-    given = (torch.tensor([rows - 9, rows - 5]), rows_mask(rows, 5, rows - 30), torch.tensor([0, 2]))
+    given = (torch.tensor([rows - 9, rows - 5]), rows_mask(rows, 5, rows - 30), torch.tensor([0, 1, 2]))
     expected = x.clone()
     write(expected, s, *copy_to("cuda", given))
     torch.compile(write, fullgraph=True)(x, s, *copy_to("cuda", given))

@@ -88,7 +88,29 @@ def masked_from_itself(x, s):
     x[:2].masked_scatter_(x[1:3] > 0, x[:3].flip(1))
 
 
+def copy_of_an_unchanged_version(x, s):
+    y = x.select_scatter(x[0].clone(), 0, 0)
+    x.copy_(y)
+    x[1] = s
+    return y
+
+
+def indexed_writes_to_a_clone(x, s):
+    y, index = x.clone(), s[:4].long().abs() % 2 * 4 + torch.arange(4, device=x.device)
+    y.index_add_(0, index, y[:4].neg())
+    y[y > 50] = 1
+    return y.index_copy_(0, index, y[1:5].flip(1))
+
+
+def overlap_in_a_new_tensor(x, s):
+    y = x * 2
+    return y.index_copy_(0, torch.arange(1, 9, device=x.device), y[:8].clone())
+
+
 HAZARDS = [
+    overlap_in_a_new_tensor,
+    copy_of_an_unchanged_version,
+    indexed_writes_to_a_clone,
     shift,
     shift_after_a_write,
     transpose_a_block,
