@@ -1,4 +1,4 @@
-"""Causal attention, forward and backward, beside what stock PyTorch offers: python benchmarks/attention.py"""
+"""Causal attention, forward and backward, beside what stock offers: python -m benchmarks.attention"""
 
 from __future__ import annotations
 
@@ -48,22 +48,39 @@ def loop(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: list[int], l
     )
 
 
-def milliseconds(attend: Callable[[], Tensor], leaves: list[Tensor], grad: Tensor) -> float:
-    calls, times = 10 if grad.is_cuda else 1, []
+def wall_ms(step: Callable[[], object], device: str) -> float:
+    calls, times = 10 if device == "cuda" else 1, []
     for _ in range(6):
         start = time.perf_counter()
         for _ in range(calls):
-            torch.autograd.grad(attend(), leaves, grad)
-        torch.get_device_module(grad.device).synchronize()
+            step()
+        torch.get_device_module(device).synchronize()
         times.append((time.perf_counter() - start) / calls)
     return 1e3 * statistics.median(times[1:])
+
+
+def kernel_ms(step: Callable[[], object]) -> float:
+    """The GPU is kept waiting until the host has queued every kernel."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(50_000_000)
+    start.record()
+    for _ in range(5):
+        step()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 5
+
+
+def both_passes(attend: Callable[..., Tensor], leaves: list[Tensor], grad: Tensor, *layout: object) -> None:
+    torch.autograd.grad(attend(*leaves, *layout), leaves, grad)
 
 
 def main() -> None:
     on_gpu = torch.cuda.is_available()
     device, peer = ("cuda", stock_kernel) if on_gpu else ("cpu", loop)
-    print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, torch {torch.__version__}: wall time in ms")
-    print(f"{'':28}{'inductor_nt':>14}{peer.__name__:>14}")
+    print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, torch {torch.__version__}: times in ms")
+    for kind in (["wall", "wall", "kernels", "kernels"], ["inductor_nt", peer.__name__] * 2):
+        print(" " * 28 + "".join(f"{title:>14}" for title in kind[: 4 if on_gpu else 2]))
     for dtype in (torch.bfloat16, torch.float32) if on_gpu else (torch.float32,):
         for name, lengths in workloads(1 if on_gpu else 8).items():
             *leaves, grad = (
@@ -71,9 +88,10 @@ def main() -> None:
                 for _ in range(4)
             )
             offsets = F.pad(lengths.cumsum(0), (1, 0)).to(device, torch.int32)
-            arguments = *leaves, offsets, lengths.tolist(), int(lengths.max())
-            times = [milliseconds(partial(attend, *arguments), leaves, grad) for attend in (ours, peer)]
-            print(f"{name:12}{dtype!s:16}{times[0]:14.2f}{times[1]:14.2f}", flush=True)
+            layout = offsets, lengths.tolist(), int(lengths.max())
+            steps = [partial(both_passes, attend, leaves, grad, *layout) for attend in (ours, peer)]
+            times = [wall_ms(step, device) for step in steps] + [kernel_ms(step) for step in steps if on_gpu]
+            print(f"{name:12}{dtype!s:16}" + "".join(f"{ms:14.2f}" for ms in times), flush=True)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -63,8 +63,9 @@ class Transformer(nn.Module):
         self.next_byte = nn.Linear(width, 256)
         self.part = nn.Linear(width, PARTS)
 
-    def forward(self, text: Tensor, positions: Tensor, targets: Tensor, parts: Tensor) -> Tensor:
+    def forward(self, text: Tensor, targets: Tensor, parts: Tensor) -> Tensor:
         """The loss summed over the bytes, and the loss summed over the paragraphs."""
+        positions = torch.ones_like(text if text.is_nested else text[:1]).cumsum(1) - 1
         x = self.blocks(self.byte(text) + self.position(positions))
         if x.is_nested:
             rows, pooled = x.values(), x.mean(1)
@@ -77,36 +78,25 @@ class Transformer(nn.Module):
 
 class Paragraph(NamedTuple):
     text: Tensor
-    positions: Tensor
     targets: Tensor
     part: int
 
 
 class Batch(NamedTuple):
-    inputs: tuple[Tensor, ...]  # This process's share of the paragraphs.
+    inputs: list[Tensor]  # This process's share of the paragraphs.
     weights: Tensor  # Turns the model's two sums into means over all processes.
-
-
-def jagged(rows: list[Tensor], device: torch.device, like: Any = None) -> Tensor:
-    """Jagged tensors that are to be added must share one offsets tensor."""
-    lengths = torch.tensor([0, *map(len, rows)])
-    offsets = lengths.cumsum(0).to(device) if like is None else like.offsets()
-    values = torch.cat(rows).to(device)
-    return torch.nested.nested_tensor_from_jagged(values, offsets, max_seqlen=int(lengths.max()))
 
 
 def collate(paragraphs: list[Paragraph], device: torch.device, padded: bool) -> Batch:
     rank, processes = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    text, positions, targets, parts = map(list, zip(*paragraphs[rank::processes]))
+    text, targets, parts = map(list, zip(*paragraphs[rank::processes]))
     if padded:
-        dense = [pad_sequence(rows, True, PADDING).to(device) for rows in (text, targets)]
-        inputs = dense[0], max(positions, key=len).to(device), dense[1].flatten().clone()
+        inputs = pad_sequence(text, True, PADDING), pad_sequence(targets, True, PADDING).flatten().clone()
     else:
-        first = jagged(text, device)
-        inputs = first, jagged(positions, device, like=first), torch.cat(targets).to(device)
+        inputs = torch.nested.nested_tensor(text, layout=torch.jagged, device=device), torch.cat(targets)
     # DistributedDataParallel averages over processes, which hold different numbers of bytes.
     weights = torch.tensor([processes / count_bytes(paragraphs), processes / len(paragraphs)], device=device)
-    return Batch((*inputs, torch.tensor(parts, device=device)), weights)
+    return Batch([x.to(device) for x in (*inputs, torch.tensor(parts))], weights)
 
 
 def count_bytes(paragraphs: list[Paragraph]) -> int:
@@ -134,9 +124,7 @@ def read_paragraphs(path: Path | None, encoding: str, max_length: int) -> list[P
     paragraphs = []
     for index, piece in enumerate(encoded):
         data = torch.tensor(list((piece + b"\n")[: max_length + 1]))
-        paragraphs.append(
-            Paragraph(data[:-1], torch.arange(len(data) - 1), data[1:], index * PARTS // len(encoded))
-        )
+        paragraphs.append(Paragraph(data[:-1], data[1:], index * PARTS // len(encoded)))
     return paragraphs
 
 
@@ -189,8 +177,8 @@ def check(trainer: Trainer, paragraphs: list[Paragraph]) -> None:
     reference.zero_grad()
     weights = 1 / torch.tensor([count_bytes(paragraphs), len(paragraphs)], dtype=torch.float64, device=device)
     expected = 0.0
-    for text, positions, targets, part in paragraphs:
-        inputs = text[None], positions[None], targets, torch.tensor([part])
+    for text, targets, part in paragraphs:
+        inputs = text[None], targets, torch.tensor([part])
         term = reference(*(x.to(device) for x in inputs)) @ weights
         term.backward()
         expected += term.item()
@@ -219,7 +207,7 @@ def measure(trainer: Trainer, batches: list[list[Paragraph]], padded: bool) -> t
     # The profiler sees allocations on every device, the CPU included.
     trainer.optimizer.zero_grad()
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        trainer.step(max(ready, key=lambda batch: len(batch.inputs[2]))).item()
+        trainer.step(max(ready, key=lambda batch: len(batch.inputs[1]))).item()
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())  # type: ignore[union-attr]
     sizes = (event.nbytes() for event in events if event.device_type().name.lower() == trainer.device.type)
     return sum(map(count_bytes, batches)) / seconds, max(itertools.accumulate(sizes, initial=0))
