@@ -1,39 +1,47 @@
-"""Repairs to Inductor's own Metal kernels. They apply only to kernels that hold one of our ops."""
+"""Repairs to Inductor's own Metal kernels, for faults that our ops run into."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch._inductor.codegen.mps import MetalKernel, MetalOverrides, MetalScheduling
 from torch._inductor.virtualized import V
+from torch.utils._ordered_set import OrderedSet
 
 from inductor_nt._patches import Patches
 
 from .builder import Value
 from .segment.metal_scalars import report
 
-# Of Metal's 31, up to three are the kernel's extents and one is for errors. Two are for derived sizes.
-_MOST_ARGUMENTS = 25
+_MOST_ARGUMENTS = 30  # Of Metal's 31, one is for errors.
+_DERIVED_SIZES = 5  # With dynamic shapes: a kernel's extents, and divisors that the host computes.
+
+_is_ours: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
-def _holds_our_op(nodes: Iterable[Any]) -> bool:
-    return any(
-        str(origin.target).startswith("inductor_nt.") for node in nodes for origin in node.node.origins
-    )
+def _graph_has_our_op() -> bool:
+    if V.graph not in _is_ours:
+        _is_ours[V.graph] = any(str(node.target).startswith("inductor_nt.") for node in V.graph.graph.nodes)
+    return _is_ours[V.graph]
 
 
 def _can_fuse(stock: Callable[..., bool], scheduling: Any, first: Any, second: Any) -> bool:
-    """Inductor fuses all ops that read the same offsets, which for many features is too many buffers."""
+    """Inductor fuses all ops that read the same offsets or row ids, which can be more than Metal takes.
+
+    This is for every graph, because a backward graph may read saved row ids and hold none of our ops.
+    """
     if not stock(scheduling, first, second):
         return False
     nodes = [*first.get_nodes(), *second.get_nodes()]
-    if not _holds_our_op(nodes):
-        return True
-    buffers = {access.name for node in nodes for access in node.read_writes.reads_and_writes()}
+    fused = OrderedSet(node.get_name() for node in nodes)
+    writes = {access.name for node in nodes for access in node.read_writes.writes}
+    reads = {access.name for node in nodes for access in node.read_writes.reads} - writes
+    kept = [name for name in writes if not first.scheduler.can_buffer_be_removed_through_fusion(name, fused)]
     sizes = {symbol for node in nodes for symbol in node.node.get_free_symbol_uses()}
-    return len(buffers) + len(sizes) <= _MOST_ARGUMENTS
+    return len(reads) + len(kept) + (len(sizes) + _DERIVED_SIZES if sizes else 0) <= _MOST_ARGUMENTS
 
 
 def _device_assert_async(stock: Callable[..., None], kernel: Any, condition: Value, message: str) -> None:
@@ -50,7 +58,7 @@ def _masked(stock: Callable[..., Value], overrides: Any, mask: Value, body: Any,
     """Two faults that give wrong values silently. In torch 2.11, the variables of a nested block shadow those
     of the block around it. Up to 2.14, blocks with the same text are merged even if their results differ.
     """
-    if not _holds_our_op(V.kernel.features.scheduler_nodes()):
+    if not _graph_has_our_op():
         return stock(mask, body, other)
     prefix = V.kernel.cse.name_prefix
 
