@@ -20,6 +20,7 @@ _LAYERS = {
     "torch": "inductor_nt._primitives.aten",
     "torch.nested": "inductor_nt._primitives.devices",
     "torch.nested._internal.ops": "inductor_nt._njt",
+    "torch.utils.flop_counter": "inductor_nt._attention.flops",
     "torch._dynamo.backends.distributed": "inductor_nt._ddp",
     "torch._functorch.aot_autograd": "inductor_nt._tracing",
     "torch._inductor.compile_fx": "inductor_nt.lowerings",

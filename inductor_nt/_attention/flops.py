@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+from torch.utils.flop_counter import flop_registry
 
 from .._patches import Patches
 from .._primitives.sequences import lengths_of
+from . import primitive
 
 
 def install(patches: Patches) -> None:
-    from torch.utils.flop_counter import flop_registry
-
-    patches.set_item(flop_registry, torch.ops.inductor_nt.attention, _forward)
-    patches.set_item(flop_registry, torch.ops.inductor_nt.attention_backward, _backward)
+    patches.set_item(flop_registry, primitive.attention.overloadpacket, _forward)
+    patches.set_item(flop_registry, primitive.attention_backward.overloadpacket, _backward)
 
 
 def _forward(query: Tensor, key: Tensor, value: Tensor, *options: Any, out_val: Any) -> int:

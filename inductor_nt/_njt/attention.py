@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attention import attention, flops
-from .dispatch import decline, on_install, overrides
+from .._attention import attention
+from .dispatch import decline, overrides
 from .jagged import Jagged, is_njt
 from .operands import rows_of, same_rows
-
-on_install(flops.install)
 
 
 @overrides("scaled_dot_product_attention")
