@@ -6,6 +6,7 @@ import argparse
 import multiprocessing
 import os
 import re
+import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -148,6 +149,7 @@ def _work(
             x = torch.ones(rows * CONTENDERS[contender], COLUMNS, device=device)
             timed = measure(lambda f=function, x=x: f(x, operands), device)
             records.append({"pattern": name, "contender": contender, **timed})
+            print(records[-1], file=sys.stderr, flush=True)
     return records
 
 

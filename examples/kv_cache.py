@@ -1,6 +1,6 @@
-"""Decode a jagged batch into a float8 KV cache, check it against eager, and time it beside stock.
+"""Decode a jagged batch into a low-precision KV cache, check it against eager, and time it beside stock.
 
-    python examples/kv_cache.py [--device cpu] [--dtype bfloat16]
+    python examples/kv_cache.py [--device cpu] [--dtype float8_e4m3fn]
 
 Each step takes a different number of tokens from each sequence: first the prompts, then one to three tokens,
 as in speculative decoding. Every layer appends its keys and values to one cache, and attends over a sliding
@@ -78,11 +78,11 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument(
-        "--dtype", choices=["float8_e4m3fn", "float8_e5m2", "bfloat16"], default="float8_e4m3fn"
-    )
+    parser.add_argument("--dtype", choices=["float8_e4m3fn", "float8_e5m2", "bfloat16"])
     options = parser.parse_args()
-    device, capacity = options.device, 2048 if options.device.type == "cpu" else 65536
+    device, is_cuda = options.device, options.device.type == "cuda"
+    dtype = options.dtype or ("float8_e4m3fn" if is_cuda else "bfloat16")
+    capacity = 65536 if is_cuda else 2048
 
     torch.manual_seed(0)
     steps = []
@@ -91,8 +91,8 @@ def main() -> None:
         qkv = torch.randn(LAYERS, 3, int(offsets[-1]), HEADS, HEAD_SIZE)
         steps.append((qkv.to(device), offsets.to(device)))
     shape = (LAYERS, 2, BATCH, capacity, HEADS, HEAD_SIZE)
-    empty = torch.zeros(shape, dtype=getattr(torch, options.dtype), device=device)
-    print(f"A {options.dtype} cache of {empty.nbytes / 1e6:.0f} MB on {device}. Median time for a step:")
+    empty = torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
+    print(f"A {dtype} cache of {empty.nbytes / 1e6:.0f} MB on {device}. Median time for a step:")
 
     expected_cache, expected, eager_time = decode(step, append_with_indexing, steps, empty)
     print(f"  {'eager':<40}{eager_time:8.3f} ms")
@@ -102,7 +102,13 @@ def main() -> None:
         ("inductor_nt, ops.copy_to_padded_", inductor_nt.enable, ops.copy_to_padded_),
     ):
         switch()
-        cache, output, milliseconds = decode(torch.compile(step, fullgraph=True), append, steps, empty)
+        try:
+            cache, output, milliseconds = decode(torch.compile(step, fullgraph=True), append, steps, empty)
+        except torch._dynamo.exc.ShortenTraceback as error:
+            if inductor_nt.is_enabled():
+                raise
+            print(f"  {name:<40}does not compile: {str(error).splitlines()[0]}")
+            continue
         same = torch.equal(cache.view(torch.uint8), expected_cache.view(torch.uint8))
         same = same and torch.allclose(output, expected, atol=1e-4)
         print(f"  {name:<40}{milliseconds:8.3f} ms  {'matches' if same else 'DIFFERS FROM'} eager")

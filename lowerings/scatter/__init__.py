@@ -11,6 +11,7 @@ passes here undo that, just before Inductor's own re-inplacing, which sees whate
 ``in_place``   the pass: emits them, and merges stores that can share a kernel
 ``ordering``   keeps each read on the right side of each write
 ``outputs``    keeps a returned copy from becoming a view of the input
+``stock``      keeps Inductor's re-inplacing safe on the writes that are left to it
 ``casts``      casts with eager's bits
 ``stores``     lowering: plain stores
 ``indexed``    lowering: ``index_put_`` and the ``scatter_`` family
@@ -22,22 +23,20 @@ passes here undo that, just before Inductor's own re-inplacing, which sees whate
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from typing import Any
 
 import torch
 from torch._inductor import compile_fx, decomposition
-from torch._inductor.fx_passes import post_grad, reinplace
+from torch._inductor.fx_passes import post_grad
 from torch._inductor.lowering import lowerings
 
 from inductor_nt._patches import Patches
 from inductor_nt._primitives.write import read_padded, write_padded
 
 from ..registry import install_lowerings
-from . import casts, indexed, jagged, masked, ops, stores
+from . import casts, indexed, jagged, masked, ops, stock, stores
 from .in_place import write_in_place
-from .ordering import unless_source_overlaps
 from .outputs import keeping_outputs_apart
 
 _LOWERINGS = {
@@ -69,9 +68,6 @@ def install(patches: Patches) -> None:
         stock_reinplace(updater, graph, **options)
 
     patches.set_attribute(post_grad, "reinplace_inplaceable_ops", ours_then_stock)
-    for op in (torch.ops.aten.index_put.default, reinplace._generalized_scatter):
-        stock = reinplace.inplaceable_ops[op]
-        safer = dataclasses.replace(stock, extra_check=unless_source_overlaps(stock.extra_check))
-        patches.set_item(reinplace.inplaceable_ops, op, safer)
+    stock.install(patches)
     for owner, name in ((compile_fx, "joint_graph_passes"), (post_grad, "remove_noop_ops")):
         patches.set_attribute(owner, name, keeping_outputs_apart(getattr(owner, name)))

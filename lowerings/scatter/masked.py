@@ -72,7 +72,10 @@ class _Mask:
         word, lane = FloorDiv(row, _WORD), scalar(ModularIndexing(row, 1, _WORD), torch.int32)
         below = ops.bitwise_not(ops.bitwise_left_shift(scalar(-1, torch.int32), lane))
         bits = _count_bits(ops.bitwise_and(self._words([word]), below))
-        return ops.add(self._before([word]), ops.to_dtype(bits, torch.int64, src_dtype=torch.int32))
+        # C++ vector code gathers lane by lane, at half the speed of a scalar loop. It has no int16.
+        narrow = torch.int16 if self.device.type == "cpu" and not self.trailing else torch.int32
+        bits = ops.to_dtype(bits, narrow, src_dtype=torch.int32)
+        return ops.add(self._before([word]), ops.to_dtype(bits, torch.int64, src_dtype=narrow))
 
     def check(self, source: Any) -> list[str]:
         def is_short(count: Any) -> Any:
@@ -129,6 +132,8 @@ def _merged(x: Any, mask: _Mask, source: Any) -> Any:
         is_taken = mask.flag(index[:split])
         if not V.graph.sizevars.statically_known_gt(size, 0):
             is_taken = ops.logical_and(is_taken, ops.gt(scalar(size), scalar(0)))
+        elif mask.device.type == "cpu":  # Loading always beats a branch that cannot be predicted.
+            return ops.where(is_taken, taken(index), old(index))
         return ops.where(is_taken, ops.masked(is_taken, lambda: taken(index), 0), old(index))
 
     return ir.Pointwise.create(
@@ -225,10 +230,19 @@ def _in_tile(load: Callable[[sympy.Expr], Any], tile: sympy.Expr, lane: sympy.Ex
 
 def _count_bits(word: Any) -> Any:
     """The number of set bits in an int32 that is not negative."""
-    for shift, keep in ((1, 0x55555555), (2, 0x33333333), (4, 0x0F0F0F0F), (8, 0x00FF00FF), (16, 0x0000FFFF)):
-        high = ops.bitwise_right_shift(word, scalar(shift, torch.int32))
-        word = ops.add(*(ops.bitwise_and(half, scalar(keep, torch.int32)) for half in (word, high)))
-    return word
+
+    def shifted(value: Any, by: int) -> Any:
+        return ops.bitwise_right_shift(value, scalar(by, torch.int32))
+
+    def only(value: Any, bits: int) -> Any:
+        return ops.bitwise_and(value, scalar(bits, torch.int32))
+
+    pairs = ops.sub(word, only(shifted(word, 1), 0x55555555))
+    nibbles = ops.add(only(pairs, 0x33333333), only(shifted(pairs, 2), 0x33333333))
+    sums = only(ops.add(nibbles, shifted(nibbles, 4)), 0x0F0F0F0F)
+    for by in (8, 16):
+        sums = ops.add(sums, shifted(sums, by))
+    return only(sums, 0x3F)
 
 
 def _flatten(index: Index, size: Index) -> sympy.Expr:

@@ -7,12 +7,9 @@ before the next write to what it reads, or read a copy.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 
 import torch
-from torch._inductor.fx_utils import get_node_storage
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from inductor_nt._primitives.write import read_padded
 
@@ -45,17 +42,6 @@ def order_reads(root: Node, writes: list[Node], may_alias: set[int]) -> None:
 
     for write, previous in zip(writes, (root, *writes)):
         _protect_operands(write, previous, written[write], aliases)
-
-
-def unless_source_overlaps(stock_check: Callable[[Node], bool]) -> Callable[[Node], bool]:
-    """For the writes left to stock, which goes in place even if an operand is a view of the destination."""
-
-    def check(write: Node) -> bool:
-        storage = get_node_storage(first_input(write))
-        others = [leaf for leaf in tree_leaves(write.args[1:]) if isinstance(leaf, Node)]
-        return all(get_node_storage(other) != storage for other in others) and stock_check(write)
-
-    return check
 
 
 def _protect_output(output: Node, alias: Node, write: Node | None, may_alias: set[int]) -> None:

@@ -242,6 +242,10 @@ INDEXED = {
 }
 
 
+# Programs on which a pass, ours or stock's, has gone wrong.
+ONCE_WRONG = (11175,)
+
+
 def write_out_of_range(threads):
     """Enough rows for the loop to be split between threads."""
     torch.set_num_threads(threads)
@@ -271,6 +275,7 @@ def test_an_index_out_of_range_raises_on_any_number_of_threads(pytestconfig):
 
 
 def test_random_programs_after_the_passes():
+    compare_with_eager([Program(seed) for seed in ONCE_WRONG], run_rewritten_graph)
     for seed in range(0, 40, 4):
         compare_with_eager([Program(seed + i) for i in range(4)], run_rewritten_graph)
 
