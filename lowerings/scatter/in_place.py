@@ -171,7 +171,7 @@ def _erase_unused(nodes: list[Any]) -> None:
         node = nodes.pop()
         if node._erased or node.users or "unbacked_bindings" in node.meta:
             continue
-        if is_view(node) or node.target in IN_PLACE_FORMS:
+        if is_view(node) or node.target in IN_PLACE_FORMS or node.target is aten.clone.default:
             nodes += node.all_input_nodes
             node.graph.erase_node(node)
 

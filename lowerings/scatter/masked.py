@@ -48,11 +48,14 @@ class _Mask:
         self.leading, self.trailing = list(size[:split]), list(size[split:])
         self.rows, self.row_size = sympy_product(self.leading), sympy_product(self.trailing)
         self.device = mask.get_device()
+        # C++ vector code reads flags and gathers lane by lane, slower than a scalar loop. It has no int16.
+        self._narrow = torch.int16 if self.device.type == "cpu" and not self.trailing else torch.int32
         load = lowering.expand(mask, size).make_loader()
         self.flag = lambda leading: load([*leading, *[sympy.S.Zero] * len(self.trailing)])
 
         def bit(row: sympy.Expr) -> Any:
-            return ops.to_dtype(self.flag(_unflatten(row, self.leading)), torch.int32, src_dtype=torch.bool)
+            flag = ops.to_dtype(self.flag(_unflatten(row, self.leading)), self._narrow, src_dtype=torch.bool)
+            return ops.to_dtype(flag, torch.int32, src_dtype=self._narrow)
 
         def shifted(word: sympy.Expr, lane: sympy.Expr) -> Any:
             flag = _in_tile(bit, word, lane, self.rows)
@@ -72,10 +75,8 @@ class _Mask:
         word, lane = FloorDiv(row, _WORD), scalar(ModularIndexing(row, 1, _WORD), torch.int32)
         below = ops.bitwise_not(ops.bitwise_left_shift(scalar(-1, torch.int32), lane))
         bits = _count_bits(ops.bitwise_and(self._words([word]), below))
-        # C++ vector code gathers lane by lane, at half the speed of a scalar loop. It has no int16.
-        narrow = torch.int16 if self.device.type == "cpu" and not self.trailing else torch.int32
-        bits = ops.to_dtype(bits, narrow, src_dtype=torch.int32)
-        return ops.add(self._before([word]), ops.to_dtype(bits, torch.int64, src_dtype=narrow))
+        bits = ops.to_dtype(bits, self._narrow, src_dtype=torch.int32)
+        return ops.add(self._before([word]), ops.to_dtype(bits, torch.int64, src_dtype=self._narrow))
 
     def check(self, source: Any) -> list[str]:
         def is_short(count: Any) -> Any:

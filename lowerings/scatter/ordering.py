@@ -50,7 +50,11 @@ def _protect_output(output: Node, alias: Node, write: Node | None, may_alias: se
     for position, result in enumerate(results):
         # The other outputs are saved for backward, and the next call may overwrite the input before that.
         is_visible = position in output.meta.get("user_visible_output_idxs", ())
-        if result is alias and not (is_visible and position in may_alias):
+        if result is alias and is_visible and position in may_alias:
+            # The functional version may have had other strides, which Inductor would copy the view to match.
+            if strides := output.meta.get("original_output_strides"):
+                strides[position] = alias.meta["val"].stride()
+        elif result is alias:
             stand_in = insert(output, aten.clone.default, alias)
             if write is not None and not _hoist(stand_in, write):
                 _read_copy(stand_in, alias, write)

@@ -40,7 +40,7 @@ def views_of_written_inputs(graph: Graph) -> set[int]:
     if not copies or not isinstance(results, (list, tuple)) or not any(map(is_partial_write, graph.nodes)):
         return set()
     ends = {viewed(node) for copy in copies for node in copy.all_input_nodes}
-    versions = {node for node in ends if is_partial_write(node)} | {first_input(copy) for copy in copies}
+    versions = {node for node in ends if is_partial_write(node)} | {*copies, *map(first_input, copies)}
     return {i for i, result in enumerate(results) if isinstance(result, Node) and viewed(result) in versions}
 
 

@@ -99,7 +99,16 @@ IN_PLACE_FORMS: dict[Any, Callable[[Node, Node], tuple[Any, ...]]] = {
 ATOMIC_COST = 16
 
 
+def is_relayout(node: Node) -> bool:
+    """The ``contiguous()`` that ends the decompositions of index_copy and index_add. In place it is nothing."""
+    if node.target is not aten.clone.default:
+        return False
+    return first_input(node).target is aten.index_put.default and len(first_input(node).users) == 1
+
+
 def is_partial_write(node: Node) -> bool:
+    if is_relayout(node):
+        return True
     if node.target is aten.index_add.default:
         # Only bfloat16 is left undecomposed, because ATen beats its atomics when there are many.
         source, result = named_arguments(node)["source"].meta["val"], node.meta["val"]
@@ -146,6 +155,8 @@ def plan(chain: list[Node]) -> tuple[list[Link], bool]:
 
 def _write_of(call: Node, region: Region, current: dict[Node, Region]) -> Write | None:
     """What `call` changes, given that its first argument is `region` of the newest version."""
+    if is_relayout(call):
+        return None
     if call.target in VIEW_SCATTERS:
         if call.target is aten.as_strided_scatter.default:
             _check_strides(first_input(call), region)
@@ -177,6 +188,8 @@ def _inner_write(source: Node, region: Region, current: dict[Node, Region]) -> t
     views: list[View] = []
     while is_view(source) and len(source.users) == 1:
         views.append(View.of(source))
+        source = first_input(source)
+    if is_relayout(source) and len(source.users) == 1:
         source = first_input(source)
     if source.target not in IN_PLACE_FORMS or len(source.users) > 1:
         return None

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from inductor_nt._patches import Patches
 
+from . import ops
 from .nodes import aten, first_input, is_view
 
 # Functional write -> what stock turns it into.
@@ -30,7 +31,15 @@ def install(patches: Patches) -> None:
 
 
 def _is_safe_and(stock_check: Callable[[Node], bool], write: Node) -> bool:
-    return not _reads_destination(write) and not _returns_passing_version(write) and stock_check(write)
+    memory = first_input(write)
+    while is_view(memory) or memory.target in _WRITES.values():
+        memory = first_input(memory)
+    # Stock finds a view's other readers with an overlap test that misses some, a diagonal's for one.
+    is_ours = any(
+        node.target in ops.WRITES for node in (memory, *(u for u in memory.users if u.args[:1] == (memory,)))
+    )
+    is_unsafe = is_ours or _reads_destination(write) or _returns_passing_version(write, memory)
+    return not is_unsafe and stock_check(write)
 
 
 def _reads_destination(write: Node) -> bool:
@@ -38,11 +47,8 @@ def _reads_destination(write: Node) -> bool:
     return any(isinstance(x, Node) and get_node_storage(x) == storage for x in tree_leaves(write.args[1:]))
 
 
-def _returns_passing_version(write: Node) -> bool:
+def _returns_passing_version(write: Node, memory: Node) -> bool:
     """Whether the result is an output, and would live in an input that ends up holding something else."""
-    memory = first_input(write)
-    while is_view(memory) or memory.target in _WRITES.values():
-        memory = first_input(memory)
     users = list(_users_through_views(write))
     return (
         memory.op != "call_function"

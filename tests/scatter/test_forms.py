@@ -92,6 +92,8 @@ def forms(rows):
             index // 4,
             whole_numbers,
         ),
+        "index_copy_ a transpose": (lambda x, i, s: x.t()[::2].index_copy_(1, i, s.t().float()), index, s),
+        "index_copy_ all of it": (lambda x, i, s: x.t().index_copy_(1, i, s.float()), index, data(40, 4)),
         "index_fill_": (lambda x, i: x[1:].index_fill_(0, i, 3), repeated),
         "scatter_": (lambda x, i, s: x.scatter_(0, i, s.float()), spread, s),
         "scatter_ a view": (lambda x, i, s: x.t()[::2].scatter_(1, i.t(), s.t().float()), spread, s),
