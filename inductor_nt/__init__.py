@@ -5,9 +5,10 @@ Importing this package is the whole set-up.
 
 from . import _activation, ops
 from ._activation import disable, enable, is_enabled
+from ._explain import explain
 from ._nested import from_padded, positions
 from ._nn import convert
 
-__all__ = ["convert", "disable", "enable", "from_padded", "is_enabled", "ops", "positions"]
+__all__ = ["convert", "disable", "enable", "explain", "from_padded", "is_enabled", "ops", "positions"]
 
 _activation.start()

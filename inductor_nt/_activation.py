@@ -22,6 +22,7 @@ _LAYERS = {
     "torch.nested._internal.ops": "inductor_nt._njt",
     "torch.utils.flop_counter": "inductor_nt._attention.flops",
     "torch._dynamo.backends.distributed": "inductor_nt._ddp",
+    "fbgemm_gpu": "inductor_nt._fbgemm",
     "torch._functorch.aot_autograd": "inductor_nt._tracing",
     "torch._inductor.compile_fx": "inductor_nt.lowerings",
 }

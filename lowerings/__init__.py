@@ -13,6 +13,7 @@ _FEATURES: dict[str, str] = {
     "ragged reductions": ".reductions",
     "jagged matmul": ".products",
     "constants in NJT gradients": ".njt_scalars",
+    "removal of padding": ".unpad",
     "launch tuning": ".launch_hints",
     "recomputation of jagged gathers": ".recompute",
     "casting scatter": ".scatter",

@@ -1,0 +1,86 @@
+"""A report of what the plugin did with a function."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from . import _decisions
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One line of a report. `source` is the user's ``file:line: code``, where that is known."""
+
+    op: str
+    source: str | None
+    detail: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `explain` returns. For the last three lists, each finding's detail is a hint for removing it."""
+
+    lowered: list[Finding]
+    declined: list[Finding]
+    kernels: list[str]
+    padded_buffers: list[Finding]
+    fallbacks: list[Finding]
+    host_syncs: list[Finding]
+
+    def __str__(self) -> str:
+        lines = []
+        for name, items in vars(self).items():
+            lines.append(f"{name.replace('_', ' ').capitalize()}: {len(items) or 'none'}")
+            for item in items:
+                if isinstance(item, Finding):
+                    lines += [f"  {item.op}: {item.detail}", *([f"    {item.source}"] if item.source else [])]
+                else:
+                    lines.append(f"  {item}")
+        return "\n".join(lines)
+
+
+def source_line(stack_trace: str | None) -> str | None:
+    """The innermost frame that is neither torch's nor ours."""
+    frames = re.findall(r'File "(.*)", line (\d+), in .*\n\s*(.*)', stack_trace or "")
+    users = [
+        frame
+        for frame in frames
+        if not re.search(r"[/\\](torch|inductor_nt)[/\\][^/\\]*([/\\]\w*)*\.py$", frame[0])
+    ]
+    return "{}:{}: {}".format(*users[-1]) if users else None
+
+
+class _Collector(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: dict[bool, dict[Finding, None]] = {True: {}, False: {}}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if decision := getattr(record, "decision", None):
+            op = decision.op.removesuffix(".default")
+            self.found[decision.lowered][Finding(op, source_line(decision.stack_trace), decision.reason)] = (
+                None
+            )
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Compile `fn` afresh, with its backward pass if it has one, call it once, and report on the result.
+
+    Caches are bypassed, and what ``torch.compile`` holds for `fn` is left alone.
+    """
+    inspection = importlib.import_module("inductor_nt.lowerings.inspection")
+    log, collector = _decisions.log, _Collector()
+    level = log.level
+    log.addHandler(collector)
+    log.setLevel(min(log.getEffectiveLevel(), logging.INFO))
+    try:
+        remains = inspection.compile_and_inspect(fn, args, kwargs)
+    finally:
+        log.removeHandler(collector)
+        log.setLevel(level)
+    return Report(list(collector.found[True]), list(collector.found[False]), **remains)

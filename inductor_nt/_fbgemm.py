@@ -1,0 +1,103 @@
+"""FBGEMM's jagged ops in terms of our primitives, while a graph is being traced. Eager calls stay FBGEMM's.
+
+FBGEMM looks only at the first ``max_L`` rows of a sequence. The others are zero in jagged results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+
+from . import _primitives
+from ._patches import Patches
+from ._primitives.aten import jagged_to_padded, padded_to_jagged
+from ._primitives.sequences import lengths_of
+
+Offsets = Sequence[Tensor]
+
+
+def _cut(offsets: Tensor, max_L: int) -> Tensor:
+    return lengths_of(offsets, None).clamp(max=max_L)
+
+
+def _dense_to_jagged(dense: Tensor, x_offsets: Offsets, total_L: int | None = None) -> tuple[Tensor, Offsets]:
+    return padded_to_jagged(dense, x_offsets, total_L), x_offsets
+
+
+def _1d_to_dense(values: Tensor, offsets: Tensor, max_sequence_length: int, padding_value: int) -> Tensor:
+    return jagged_to_padded(values, [offsets], [max_sequence_length], padding_value)
+
+
+def _2d_to_dense(values: Tensor, offsets: Tensor, max_sequence_length: int) -> Tensor:
+    return jagged_to_padded(values, [offsets], [max_sequence_length])
+
+
+def _add(x_values: Tensor, x_offsets: Offsets, y: Tensor) -> Tensor:
+    return jagged_to_padded(x_values, x_offsets, y.shape[1 : len(x_offsets) + 1]) + y
+
+
+def _add_jagged(x_values: Tensor, x_offsets: Offsets, y: Tensor) -> tuple[Tensor, Offsets]:
+    return x_values + padded_to_jagged(y, x_offsets, x_values.shape[0]), x_offsets
+
+
+def _add_two_jagged(x_values: Tensor, x_offsets: Offsets, y_0: Tensor, y_1: Tensor) -> tuple[Tensor, Offsets]:
+    return _add_jagged(_add_jagged(x_values, x_offsets, y_0)[0], x_offsets, y_1)
+
+
+def _mul(x_values: Tensor, x_offsets: Offsets, y: Tensor) -> tuple[Tensor, Offsets]:
+    return x_values * padded_to_jagged(y, x_offsets, x_values.shape[0]), x_offsets
+
+
+def _softmax(values: Tensor, x_offsets: Tensor, max_L: int) -> tuple[Tensor, Tensor]:
+    return _primitives.segment_softmax(values, x_offsets, _cut(x_offsets, max_L), False), x_offsets
+
+
+def _dense_bmm(x_values: Tensor, x_offsets: Tensor, y: Tensor, max_L: int) -> tuple[Tensor, Tensor]:
+    return _primitives.matmul(x_values, y, x_offsets, _cut(x_offsets, max_L)), x_offsets
+
+
+def _jagged_bmm(x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max_L: int) -> Tensor:
+    return _primitives.contract(x_values, y_values, x_offsets, _cut(x_offsets, max_L))
+
+
+def _vec_mul(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> Tensor:
+    """(B * H, max_L) weights and (N, H * D) values -> (B * H, D) weighted sums."""
+    batch, lengths = a_offsets.shape[0] - 1, _cut(a_offsets, v.shape[1])
+    heads = v.shape[0] // batch if batch else 1
+    weights = _primitives.from_padded(
+        v.unflatten(0, (batch, heads)).mT, a_offsets, lengths, a_values.shape[0]
+    )
+    products = a_values.unflatten(1, (heads, -1)) * weights[..., None]
+    return _primitives.segment_reduce(products, a_offsets, lengths, "sum", v.dtype).flatten(0, 1)
+
+
+_OPS = {
+    "jagged_to_padded_dense": jagged_to_padded,
+    "dense_to_jagged": _dense_to_jagged,
+    "jagged_1d_to_dense": _1d_to_dense,
+    "jagged_2d_to_dense": _2d_to_dense,
+    "jagged_dense_elementwise_add": _add,
+    "jagged_dense_elementwise_add_jagged_output": _add_jagged,
+    "jagged_dense_dense_elementwise_add_jagged_output": _add_two_jagged,
+    "jagged_dense_elementwise_mul": _mul,
+    "jagged_softmax": _softmax,
+    "jagged_dense_bmm": _dense_bmm,
+    "jagged_jagged_bmm": _jagged_bmm,
+    "batched_dense_vec_jagged_2d_mul": _vec_mul,
+}
+
+# Only the Python dispatcher reads these, and only tracing uses it. The last key serves inference mode.
+_KEYS = (DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA, DispatchKey.CompositeImplicitAutograd)
+
+
+def install(patches: Patches) -> None:
+    for name, composite in _OPS.items():
+        with patches.feature(f"fbgemm.{name}"):
+            op = getattr(torch.ops.fbgemm, name).default
+            patches.on_undo(op._dispatch_cache.clear)
+            for key in _KEYS:
+                patches.set_item(op.py_kernels, key, composite)
+            op._dispatch_cache.clear()

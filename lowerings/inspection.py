@@ -1,0 +1,88 @@
+"""Compile a function and see what is left in its code, for ``inductor_nt.explain``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._dynamo.eval_frame import innermost_fn
+from torch._inductor import ir
+from torch._inductor.graph import GraphLowering
+
+from inductor_nt import _primitives
+from inductor_nt._explain import Finding, source_line
+
+_PADDED_HINT = (
+    "only pointwise ops and reductions over the padded dim can skip it; use the jagged op in its place"
+)
+_SYNC_HINT = "a size is read from the device; pass max_seqlen, output_size, width or total, if you know it"
+_FALLBACK_HINT = (
+    "Inductor calls the eager kernel, so its operands are stored; rewrite it in ops that have a lowering"
+)
+# Library kernels that beat generated code, and so are no loss.
+_LIBRARY_KERNELS = ("attention", "mm", "convolution", "linear", "inductor_seeds", "randint")
+
+
+def compile_and_inspect(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, list[Any]]:
+    found: dict[str, list[Any]] = {"kernels": [], "padded_buffers": [], "fallbacks": [], "host_syncs": []}
+    stock_codegen = GraphLowering.codegen
+
+    def codegen(graph: Any) -> Any:
+        code = stock_codegen(graph)
+        _inspect(graph, found)
+        return code
+
+    target = getattr(fn, "_orig_mod", None) or innermost_fn(fn)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return target(*args, **kwargs)
+
+    call.__code__ = call.__code__.replace()  # Dynamo keeps its cache on the code object.
+    with (
+        patch.object(GraphLowering, "codegen", codegen),
+        torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True),
+        torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True),
+    ):
+        # A back end of its own, so that no frame after a graph break is served from an earlier compilation.
+        torch.compile(call, backend=lambda graph, inputs: _compile(graph, inputs))(*args, **kwargs)
+    return {name: list(dict.fromkeys(items)) for name, items in found.items()}
+
+
+def _compile(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, inputs, config_patches={"fx_graph_cache": False, "fx_graph_remote_cache": False})
+
+
+def _source(origins: Any) -> str | None:
+    return next(filter(None, (source_line(node.meta.get("stack_trace")) for node in origins)), None)
+
+
+def _inspect(graph: Any, found: dict[str, list[Any]]) -> None:
+    direction = "backward" if graph.is_backward else "forward"
+    found["kernels"] += [f"{name} ({direction})" for name in graph.wrapper_code.src_to_kernel.values()]
+    for operation in graph.operations:
+        if operation.get_operation_name() in graph.removed_operations:
+            continue
+        origins = list(operation.get_origins())
+        own = [operation.fx_node] if isinstance(operation, ir.ExternKernel) else origins
+        if isinstance(operation, ir.DynamicScalar):
+            found["host_syncs"].append(Finding("item", _source(own), _SYNC_HINT))
+        elif isinstance(operation, ir.FallbackKernel):
+            name = str(operation.op_overload).removesuffix(".default")
+            if operation.unbacked_bindings:
+                found["host_syncs"].append(
+                    Finding(name, _source(own), "the size of its result depends on the data")
+                )
+            if not any(word in name for word in _LIBRARY_KERNELS):
+                found["fallbacks"].append(Finding(name, _source(own), _FALLBACK_HINT))
+        elif isinstance(operation, ir.ComputedBuffer) and operation.get_name() not in graph.removed_buffers:
+            for pad in (node for node in origins if node.target is _primitives.to_padded):
+                lead = [
+                    getattr(getattr(size, "node", None), "expr", size) for size in pad.meta["val"].shape[:2]
+                ]
+                if list(operation.get_size()[:2]) == lead:
+                    label = f"{operation.get_dtype()} {list(operation.get_size())}".removeprefix("torch.")
+                    found["padded_buffers"].append(Finding(label, _source([pad]), _PADDED_HINT))

@@ -1,0 +1,51 @@
+"""inductor_nt.explain, and the logger that gets the same decisions."""
+
+import logging
+
+import torch
+
+import inductor_nt
+from inductor_nt import ops
+
+
+def model(x, cache):
+    pooled = x.softmax(1).sum(1)
+    cache[:, :2] = pooled.half()
+    cache[:, 4:6] = pooled
+    return x.to_padded_tensor(0.0).sort(1).values
+
+
+def arguments():
+    values = torch.randn(5, 2, requires_grad=False)
+    return torch.nested.nested_tensor_from_jagged(values, torch.tensor([0, 1, 5])), torch.zeros(2, 64)
+
+
+def test_report_names_each_op_its_line_and_what_remains():
+    torch._dynamo.reset()
+    compiled = torch.compile(model, fullgraph=True)
+    compiled(*arguments())  # Warms every cache.
+    report = inductor_nt.explain(compiled, *arguments())
+    lines = {finding.op: finding.source for finding in report.lowered}
+    assert lines["inductor_nt.segment_softmax"].endswith("test_explain.py:12: pooled = x.softmax(1).sum(1)")
+    assert any("cache[:, 4:6] = pooled" in (finding.source or "") for finding in report.lowered)
+    assert report.kernels
+    assert "to_padded_tensor" in report.padded_buffers[0].source
+    assert [finding.op for finding in report.fallbacks] == ["aten.sort.stable"]
+    assert "max_seqlen" in report.host_syncs[0].detail
+    assert "Host syncs: 1\n  item: " in str(report)
+    assert inductor_nt.explain(compiled, *arguments()).lowered == report.lowered
+
+
+def test_declined_ops_and_the_backward_pass_are_reported_and_logged(caplog):
+    def pool(values, offsets):
+        return ops.sum(values, offsets), ops.sum(
+            values.detach().to(torch.uint64), offsets, dtype=torch.uint64
+        )
+
+    with caplog.at_level(logging.INFO, "inductor_nt"):
+        report = inductor_nt.explain(pool, torch.ones(5, 2, requires_grad=True), torch.tensor([0, 1, 5]))
+    assert [finding.detail for finding in report.declined] == ["uint64 does not fit the int64 accumulator"]
+    assert [finding.op for finding in report.fallbacks] == ["inductor_nt.segment_reduce"]
+    assert any(kernel.endswith("(backward)") for kernel in report.kernels)
+    assert "declined inductor_nt.segment_reduce.default: uint64" in caplog.text
+    assert report.padded_buffers == report.host_syncs == []
