@@ -10,7 +10,7 @@ example: $(VENV)/.base
 	$(BIN)/python examples/transformer.py $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -26,7 +26,8 @@ $(VENV)/.base: pyproject.toml
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-# CUDA builds of torch bring their own Triton. The tests need one on CPU builds too.
+# CUDA builds of torch bring their own Triton. The tests need one on CPU builds too, and FBGEMM where it fits.
+WITH_2.13.0 := "triton==3.7.*" fbgemm-gpu-cpu==1.8.0
 $(VENV)/.dev: $(VENV)/.base
-	$(BIN)/pip install --quiet --editable ".[test,lint,bench]" triton
+	$(BIN)/pip install --quiet --editable ".[test,lint,bench]" torch==$(TORCH) $(WITH_$(TORCH))
 	touch $@

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import ops
-from ._primitives.checks import check_offsets, check_rank
+from ._primitives.checks import check_indices, check_rank
 from ._primitives.sequences import offsets_of
 
 
@@ -51,8 +51,8 @@ def from_padded(
         values = ops.from_padded(padded.flatten(0, 1).unsqueeze(1), offsets_of(keep.flatten()), total)
     elif lengths is not None and mask is None:
         lengths = lengths.to(padded.device)
+        check_indices("lengths", lengths, padded.device)
         offsets = offsets_of(lengths)
-        check_offsets(offsets, lengths, padded.device)
         torch._assert_async(
             ((lengths >= 0) & (lengths <= width)).all(),
             "inductor_nt.from_padded: lengths must lie between 0 and the padded width",

@@ -40,6 +40,13 @@ class Patches:
         self.on_undo(lambda: setattr(owner, name, old))
         setattr(owner, name, value)
 
+    def add_attribute(self, owner: Any, name: str, value: Any) -> None:
+        """Add an attribute, or replace it if this torch has one."""
+        if name in vars(owner):
+            return self.set_attribute(owner, name, value)
+        self.on_undo(lambda: delattr(owner, name))
+        setattr(owner, name, value)
+
     def append(self, items: list[Any], value: Any) -> None:
         self.on_undo(lambda: items.remove(value))
         items.append(value)

@@ -46,7 +46,30 @@ def _keep_holes_in_gradients(patches: Patches) -> None:
     patches.set_attribute(MemoryFormatMeta, "from_tensor", staticmethod(from_tensor))
 
 
+def _cache_graphs_with_njt_inputs(patches: Patches) -> None:
+    """AOTAutograd fails to pickle an NJT's symbolic sizes into its cache key, and traces again in every process."""
+
+    def describe(tensor: Any) -> tuple[Any, ...]:
+        return (
+            tensor.shape,
+            tensor.stride(),
+            tensor.dtype,
+            tensor.device,
+            tensor.requires_grad,
+            tensor.is_inference(),
+        )
+
+    def stable_hash(x: Any) -> str:
+        names, context = x.__tensor_flatten__()
+        inner = [
+            (name, describe(part), part.storage_offset()) for name in names for part in [getattr(x, name)]
+        ]
+        return repr((describe(x), context, inner))
+
+    patches.add_attribute(NestedTensor, "_stable_hash_for_caching", stable_hash)
+
+
 def install(patches: Patches) -> None:
-    for repair in (_drop_guards_on_local_sizes, _keep_holes_in_gradients):
+    for repair in (_drop_guards_on_local_sizes, _keep_holes_in_gradients, _cache_graphs_with_njt_inputs):
         with patches.feature(repair.__name__.strip("_").replace("_", " ")):
             repair(patches)

@@ -33,6 +33,10 @@ def scalar(value: Any, dtype: torch.dtype = torch.int64) -> Value:
         return ops.index_expr(value, dtype)
     if dtype == torch.bool:
         return ops.constant(bool(value), dtype)
+    if dtype.is_floating_point and str(value) == "-0.0":  # Triton drops the sign of this constant.
+        return ops.to_dtype(
+            ops.to_dtype_bitcast(scalar(-(2**31), torch.int32), torch.float32, torch.int32), dtype
+        )
     return ops.constant(float(value) if dtype.is_floating_point else int(value), dtype)
 
 
@@ -65,6 +69,12 @@ def load_if(condition: Value, load: Callable[[], Value], other: Any, dtype: torc
             condition, lambda: ops.to_dtype(load(), torch.float32, src_dtype=dtype), other, torch.float32
         )
         return ops.to_dtype(wide, dtype, src_dtype=torch.float32)
+    if dtype == torch.bool and V.graph.device_type == "cpu":
+        # Inductor's vectors of bool are ten times slower than its scalar loops, and int16 has no vectors.
+        narrow = load_if(
+            condition, lambda: ops.to_dtype(load(), torch.int16, src_dtype=dtype), int(other), torch.int16
+        )
+        return ops.to_dtype(narrow, dtype, src_dtype=torch.int16)
     if not isinstance(other, sympy.Expr) and other == 0 and str(other)[0] != "-":
         return ops.masked(
             condition, load, False if dtype == torch.bool else 0.0 if dtype.is_floating_point else 0

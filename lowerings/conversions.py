@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import sympy
-from torch._inductor.virtualized import ops
+import torch
+from torch._inductor import config, ir
+from torch._inductor.virtualized import V, ops
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -13,10 +15,27 @@ from inductor_nt import _primitives
 from inductor_nt._patches import Patches
 from inductor_nt._primitives.aten import CONVERSIONS
 from inductor_nt._primitives.convert import padding_as
+from inductor_nt._primitives.rows import as_bits
 
 from .builder import Index, Node, Size, Value, as_index, full, is_empty, load_if, pointwise, scalar
 from .registry import install_decompositions, install_lowerings
+from .segment import cpp
 from .sequences import Sequences
+
+
+def _is_plain_cpu_copy(source: Node) -> bool:
+    """With nothing to fuse, copying whole rows beats Inductor's loops, which widen small dtypes to float."""
+    return (
+        source.get_device().type == "cpu"
+        and config.cpu_backend == "cpp"
+        and all(user.op == "output" for user in V.graph.current_node.users)
+        and ir.is_contiguous_storage_and_layout(source)
+    )
+
+
+def _bits(padding: Any, dtype: torch.dtype) -> int:
+    with _disable_current_modes(), unset_fake_temporarily():
+        return int(as_bits(torch.tensor(padding, dtype=dtype, device="cpu"))) % 2**64
 
 
 def to_padded(values: Node, offsets: Node, lengths: Node | None, width: Size, padding: Any) -> Node:
@@ -28,6 +47,8 @@ def to_padded(values: Node, offsets: Node, lengths: Node | None, width: Size, pa
     size = [sequences.batch, width, *trailing]
     if is_empty(*size):
         return full(values, size, 0)
+    if not isinstance(padding, sympy.Expr) and not is_empty(total) and _is_plain_cpu_copy(values):
+        return cpp.copy(values, size, sequences, _bits(padding, dtype))
     bounds, load = sequences.checked_bounds(), values.make_loader()
 
     def body(index: Index) -> Value:
@@ -48,6 +69,8 @@ def from_padded(padded: Node, offsets: Node, lengths: Node | None, total: Size) 
     if is_empty(batch, width, *size):
         return full(padded, size, 0)
     sequences = Sequences(offsets, lengths, total)
+    if _is_plain_cpu_copy(padded):
+        return cpp.copy(padded, size, sequences)
     locate, load = sequences.locator(), padded.make_loader()
 
     def body(index: Index) -> Value:

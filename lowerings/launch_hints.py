@@ -30,7 +30,7 @@ def _sum_rows_in_one_pass(patches: Patches) -> None:
         if not dims or [dim % max(len(values.get_size()), 1) for dim in dims] != [len(values.get_size()) - 1]:
             return result
         for buffer in V.graph.operations[before:]:
-            loops = getattr(buffer, "data", None)
+            loops: Any = getattr(buffer, "data", None)
             if type(loops) is ir.Reduction and is_gpu(loops.device.type) and reads_row_ids(loops):
                 buffer.data = dataclasses.replace(loops, reduction_hint=ReductionHint.INNER)
         return result

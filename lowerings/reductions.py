@@ -110,7 +110,7 @@ def segment_cumsum(values: Node, offsets: Node, lengths: Node | None, reverse: b
 
 
 def install(patches: Patches) -> None:
-    table = {
+    table: dict[object, Callable[..., Node]] = {
         _primitives.segment_reduce: segment_reduce,
         _primitives.segment_softmax: segment_softmax,
         _primitives.segment_ties: segment_ties,

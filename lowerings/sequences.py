@@ -31,6 +31,12 @@ def _in_memory(tensor: Node) -> Node:
     return ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(tensor))
 
 
+def _loader(tensor: Node) -> Callable[[Index], Value]:
+    """Always a load. Inductor's own loader inlines an ``arange``, which no mask would stop at the batch's end."""
+    name, offset = tensor.get_name(), tensor.get_layout().offset
+    return lambda index: ops.load(name, offset + index[0])
+
+
 class Sequences:
     """B sequences within `total` rows. `offsets` and `lengths` are contiguous buffers.
 
@@ -43,8 +49,8 @@ class Sequences:
         self.total = sympy.sympify(total)
         self.batch = sympy.sympify(offsets.get_size()[0] - 1)
         self.device = offsets.get_device()
-        self._offset = self.offsets.make_loader()
-        self._length = None if self.lengths is None else self.lengths.make_loader()
+        self._offset = _loader(self.offsets)
+        self._length = None if self.lengths is None else _loader(self.lengths)
 
     @property
     def tensors(self) -> list[Node]:
@@ -84,12 +90,14 @@ class Sequences:
 
         def locate(row: Size) -> tuple[Value, sympy.Expr]:
             sequence, zero = load([row]), scalar(0, torch.int32)
-            return ops.ge(sequence, zero), as_index(ops.maximum(sequence, zero), self.batch)
+            # Widened, or its product with a stride would wrap in a tensor of more than 2**31 elements.
+            index = ops.to_dtype(ops.maximum(sequence, zero), torch.int64)
+            return ops.ge(sequence, zero), as_index(index, self.batch)
 
         return locate
 
     def checked_bounds(self) -> Callable[[Size], tuple[Value, Value]]:
-        """For a kernel body: sequence -> (its first row, the row after its last), equal if they are bad."""
+        """For a kernel body: sequence -> (its first row, the row after its last), both 0 if they are bad."""
         # An exception inside an OpenMP region ends the process, so the CPU checks in a call of its own.
         in_kernel = self.device.type != "cpu"
         if not in_kernel:
@@ -97,12 +105,13 @@ class Sequences:
 
         def bounds(sequence: Size) -> tuple[Value, Value]:
             zero, total = scalar(0), scalar(self.total)
-            # Lanes past the end of a kernel reach the assertion too, and only a masked load is 0 in them.
-            always = ops.eq(self.start(sequence), self.start(sequence))
 
             def read(load: Callable[[Index], Value], at: Size) -> Value:
-                value = ops.masked(always, lambda: load([at]), 0) if in_kernel else load([at])
-                return ops.to_dtype(value, torch.int64)
+                if not in_kernel:
+                    return ops.to_dtype(load([at]), torch.int64)
+                # Lanes past the end of a kernel reach the assertion too, and only a masked load is 0 in them.
+                always = ops.eq(self.start(sequence), self.start(sequence))
+                return ops.to_dtype(ops.masked(always, lambda: load([at]), 0), torch.int64)
 
             start, limit = read(self._offset, sequence), read(self._offset, sequence + 1)
             end = limit
@@ -113,6 +122,6 @@ class Sequences:
             valid = ops.logical_and(valid, ops.le(start, end))
             if in_kernel:
                 ops.device_assert_async(valid, BAD_OFFSETS)
-            return start, ops.where(valid, end, start)
+            return ops.where(valid, start, zero), ops.where(valid, end, zero)
 
         return bounds

@@ -8,6 +8,8 @@ from inductor_nt import ops
 PROGRAMS = {
     "to_padded_bool": lambda x, dense, offsets: ops.to_padded(x > 0, offsets, 24, True),
     "from_padded": lambda x, dense, offsets: ops.from_padded(dense, offsets, len(x)),
+    "from_padded_fused": lambda x, dense, offsets: ops.from_padded(dense, offsets, len(x)) + x,
+    "flip": lambda x, dense, offsets: ops.flip(x, offsets),
     "broadcast": lambda x, dense, offsets: x * ops.broadcast(dense[:, 0], offsets, len(x)),
     "sum": lambda x, dense, offsets: ops.sum(x * x, offsets),
     "softmax": lambda x, dense, offsets: ops.softmax(x, offsets),
@@ -17,7 +19,7 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.targets("cpu", "mps")
+@pytest.mark.targets("cpu", "cuda", "mps")
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_snapshot(name, target):
     target.snapshot(

@@ -36,7 +36,9 @@ def to_padded_tensor(input: Tensor, padding: Any, output_size: Sequence[int] | N
         width = x.max_seqlen
     else:
         width = output_size[x.ragged_dim]
-    padded = ops.to_padded(x.values, x.offsets, width, padding, lengths=x.lengths).movedim(1, x.ragged_dim)
+    padded = ops.to_padded(x.values, x.offsets, width, padding, lengths=x.lengths)
+    if x.ragged_dim != 1:
+        padded = padded.movedim(1, x.ragged_dim)
     for dim, size in enumerate(output_size or ()):
         if dim != x.ragged_dim:
             padded = _resize(padded, dim, size, padding)

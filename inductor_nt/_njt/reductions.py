@@ -234,7 +234,7 @@ def _with_indices(
         picked = reducer.reduce(torch.where(chosen, x.values, 0), "sum", best.dtype)
         best = torch.where(reducer.count() > 0, picked, extreme(best.dtype, highest=not largest, finite=True))
     result = torch.return_types.max if largest else torch.return_types.min
-    return result([reducer.finish(best, keepdim), reducer.finish(indices, keepdim)])
+    return result((reducer.finish(best, keepdim), reducer.finish(indices, keepdim)))
 
 
 overrides("argmax")(partial(_position, True))

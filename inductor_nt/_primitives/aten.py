@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,7 +37,7 @@ def padded_to_jagged(dense: Tensor, offsets: Sequence[Tensor], total_L: int | No
     return dense
 
 
-CONVERSIONS = {
+CONVERSIONS: dict[Any, Callable[..., Tensor]] = {
     torch.ops.aten._jagged_to_padded_dense_forward.default: jagged_to_padded,
     torch.ops.aten._padded_dense_to_jagged_forward.default: padded_to_jagged,
 }

@@ -12,20 +12,22 @@ BAD_OFFSETS = (
 )
 
 
+def check_indices(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"inductor_nt: expected {name} of dtype int32 or int64, but got {tensor.dtype}")
+    if tensor.dim() != 1:
+        raise ValueError(f"inductor_nt: expected 1-D {name}, but got shape {tuple(tensor.shape)}")
+    if tensor.device != device:
+        raise ValueError(f"inductor_nt: expected {name} on device {device}, but got {tensor.device}")
+
+
 def check_offsets(offsets: Tensor, lengths: Tensor | None, device: torch.device) -> None:
-    for name, tensor in (("offsets", offsets), ("lengths", lengths)):
-        if tensor is None:
-            continue
-        if tensor.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"inductor_nt: expected {name} of dtype int32 or int64, but got {tensor.dtype}")
-        if tensor.dim() != 1:
-            raise ValueError(f"inductor_nt: expected 1-D {name}, but got shape {tuple(tensor.shape)}")
-        if tensor.device != device:
-            raise ValueError(f"inductor_nt: expected {name} on device {device}, but got {tensor.device}")
+    check_indices("offsets", offsets, device)
     torch._check_value(
         offsets.shape[0] >= 1, lambda: "inductor_nt: expected B + 1 offsets for B sequences, but got none"
     )
     if lengths is not None:
+        check_indices("lengths", lengths, device)
         check_batch("lengths", lengths, offsets)
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from .._dtypes import accumulator, extreme
+from .._dtypes import accumulator, extreme, has_dtype
 from .checks import checked_bounds
 from .rows import take_rows
 from .scan import scan_runs
@@ -15,7 +16,12 @@ from .sequences import along_rows, locate
 
 # A float sum adds this many rows at a time, and then the partial sums.
 _PIECE = 256
-_COMBINE = {"sum": torch.add, "prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}
+_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "amax": torch.maximum,
+    "amin": torch.minimum,
+}
 
 
 def sum_(values: Tensor, offsets: Tensor, lengths: Tensor | None) -> Tensor:
@@ -33,8 +39,12 @@ def sum_(values: Tensor, offsets: Tensor, lengths: Tensor | None) -> Tensor:
         return wide.new_zeros(0, *values.shape[1:])
     cuts = torch.cat([grid, edges]).sort().values
     pieces = _sum_ranges(wide.reshape(total, -1), cuts)
+    if total > _PIECE**2 and has_dtype(values.device, torch.float64):
+        pieces = pieces.double()  # One sequence may have very many.
     sums = _sum_ranges(pieces, torch.searchsorted(cuts, torch.cat([grid[:1], edges])))
-    return (sums[1:-1] if lengths is None else sums[1::2]).reshape(-1, *values.shape[1:])
+    return (
+        (sums[1:-1] if lengths is None else sums[1::2]).to(wide.dtype, copy=True).view(-1, *values.shape[1:])
+    )
 
 
 def _sum_ranges(rows: Tensor, starts: Tensor) -> Tensor:

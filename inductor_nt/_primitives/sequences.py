@@ -68,6 +68,4 @@ def fill_outside(values: Tensor, offsets: Tensor, lengths: Tensor | None, fill: 
 
 def read_size(scalar: Tensor) -> int:
     """Bring a size to the host. This syncs, so it is only for sizes that the user asked for."""
-    size = scalar.item()
-    torch._check(size >= 0, lambda: "inductor_nt: the offsets or lengths give a negative size")
-    return size  # type: ignore[return-value]
+    return scalar.item()  # type: ignore[return-value]

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
+from torch._inductor import ir
 
 from inductor_nt._dtypes import accumulator
 
-from ..builder import Node
+from ..builder import Node, Size
 from .cpp_kernel import cpp_kernel
 from .folds import Fold
 from .operand import Operand
@@ -23,6 +26,23 @@ def check(sequences: Sequences) -> None:
 
 def row_ids(sequences: Sequences) -> Node:
     return cpp_kernel("row_ids.cpp.jinja", [sequences.total], torch.int32, sequences, {})
+
+
+def copy(source: Node, size: Sequence[Size], sequences: Sequences, padding_bits: int | None = None) -> Node:
+    """``to_padded`` if there is a padding, else ``from_padded``, of a contiguous buffer."""
+    buffer = ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(source))
+    _, width, *trailing = size if padding_bits is not None else source.get_size()
+    return cpp_kernel(
+        "copy.cpp.jinja",
+        size,
+        source.get_dtype(),
+        sequences,
+        {},
+        reads=[buffer],
+        width=width,
+        row_size=math.prod(trailing),
+        padding=padding_bits,
+    )
 
 
 def reduce(values: Operand, sequences: Sequences, fold: Fold, dtype: torch.dtype) -> Node:

@@ -46,11 +46,15 @@ def cpp_kernel(
     sequences: Sequences,
     operands: dict[str, Operand],
     fuse_consumers: bool = False,
+    reads: Sequence[Node] = (),
     **context: Any,
 ) -> Node:
-    """`context` and the operands, by name, are for Jinja. With no `size`, the kernel has no output."""
+    """`context` and the operands, by name, are for Jinja, as are `reads`: buffers that it takes by pointer.
+
+    With no `size`, the kernel has no output.
+    """
     layout = None if size is None else contiguous_layout(sequences.device, dtype, size)
-    context = {**context, **operands, "sequences": sequences, "threads": config.cpp.threads}
+    context = {**context, **operands, "sequences": sequences, "reads": reads, "threads": config.cpp.threads}
 
     def make_kernel_render(
         node: Node, flag_template_buffer_has_other_users: bool, epilogue_nodes: list[Node]
@@ -72,7 +76,7 @@ def cpp_kernel(
         return ir.TensorBox.create(
             _Fusable(layout, *dependencies(sequences, operands.values()), make_kernel_render)
         )
-    node = GeneratedKernel(layout, sequences, operands.values(), emit)
+    node = GeneratedKernel(layout, sequences, operands.values(), emit, reads)
     return None if size is None else ir.TensorBox.create(node)
 
 

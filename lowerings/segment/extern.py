@@ -34,9 +34,15 @@ class GeneratedKernel(ir.ExternKernel):
     """`emit(node)` defines and calls the kernel, once layouts are final. With no layout there is no output."""
 
     def __init__(
-        self, layout: Any, sequences: Sequences, operands: Iterable[Operand], emit: Callable[[Any], None]
+        self,
+        layout: Any,
+        sequences: Sequences,
+        operands: Iterable[Operand],
+        emit: Callable[[Any], None],
+        reads: Sequence[Node] = (),
     ) -> None:
         buffers, symbols = dependencies(sequences, operands)
+        buffers += reads
         layout = layout or ir.NoneLayout(device=sequences.device)
         super().__init__(None, layout, self.unwrap_storage(buffers), constant_args=symbols)
         self.emit = emit

@@ -6,9 +6,8 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch._inductor.utils import triton_type
-from torch.utils._sympy.functions import CeilDiv, FloorDiv
+from torch.utils._sympy.functions import CeilDiv
 
 from inductor_nt._dtypes import accumulator
 
@@ -16,55 +15,35 @@ from ..builder import Node, Size, typical, view
 from ..registry import Decline
 from .folds import FOLDS, Fold
 from .operand import Operand
+from .tiling import block, mean_length, slots, tiles
 from .triton_kernel import Launch, triton_kernel
 
 if TYPE_CHECKING:
     from ..sequences import Sequences
 
-# TEMPORARY
-TUNE: dict[str, Any] = {}
-
-
-def _block(size: Size, low: int, high: int) -> int:
-    return max(low, min(high, next_power_of_2(max(typical(size), 1))))
+# How many blocks one pass of a fold loads. Each is a copy of the producer, with its own registers.
+_UNROLL = 4
 
 
 def _literal(value: float) -> str:
     return f"float('{value}')" if math.isinf(value) else repr(value)
 
 
-def _slots(sequences: Sequences, tile: int) -> Size:
-    return FloorDiv(sequences.total, tile) + 1
-
-
-def _tiles(sequences: Sequences, tile: int) -> Size:
-    return FloorDiv(sequences.total, tile) + sequences.batch + 2
-
-
-def _mean_length(sequences: Sequences) -> int:
-    return math.ceil(typical(sequences.total) / max(typical(sequences.batch, unknown=64), 1))
-
-
 def row_ids(sequences: Sequences) -> Node:
-    block = TUNE.get("ids_block", 1024)
-    launch = Launch(CeilDiv(sequences.total + 1, block))
+    rows = 1024
+    launch = Launch(CeilDiv(sequences.total + 1, rows))
     return triton_kernel(
-        "row_ids.triton.jinja", launch, [sequences.total], torch.int32, sequences, {}, {"BLOCK": block}
+        "row_ids.triton.jinja", launch, [sequences.total], torch.int32, sequences, {}, {"BLOCK": rows}
     )
-
-
-def _unroll(values: Operand, fold: Fold) -> int:
-    """How many blocks one pass of a loop loads. Each is a copy of the producer, with its own registers."""
-    return TUNE.get("unroll", 8 if len(values.buffers()) == 1 and not fold.paired else 4)
 
 
 def _fold_constants(values: Operand, fold: Fold) -> dict[str, Any]:
     """A block is (SEQUENCES, ROWS, COLUMNS), with 8 elements a thread."""
     # More rows to a block mean fewer passes, but each row of a paired fold costs an exp at the end.
-    columns = _block(values.width, 1, TUNE.get("columns", 128 if fold.paired else 64))
-    rows = min(TUNE.get("elements", 1024) // columns, 256)
+    columns = block(values.width, 1, 128 if fold.paired else 64)
+    rows = min(1024 // columns, 256)
     # Wide rows give enough programs without cutting sequences finely.
-    tile = TUNE.get("tile", max(512 if typical(values.width) >= 512 else 256, 8 * rows))
+    tile = max(512 if typical(values.width) >= 512 else 256, 8 * rows)
     wide = triton_type(accumulator(values.dtype))
     return {
         "SEQUENCES": 1,
@@ -79,23 +58,18 @@ def _fold_constants(values: Operand, fold: Fold) -> dict[str, Any]:
 def _fold_context(values: Operand, fold: Fold) -> dict[str, Any]:
     wide = accumulator(values.dtype)
     lowest = torch.finfo(wide).min if wide.is_floating_point else 0
-    return {
-        "fold": fold,
-        "identity": _literal(fold.identity(wide)),
-        "lowest": lowest,
-        "unroll": _unroll(values, fold),
-    }
+    return {"fold": fold, "identity": _literal(fold.identity(wide)), "lowest": lowest, "unroll": _UNROLL}
 
 
 def _fold_later_tiles(
     values: Operand, sequences: Sequences, fold: Fold, constants: dict[str, Any], carry: str | None = None
 ) -> Operand:
     """The first kernel of a reduction. With `carry`, a direction, each slot gets the tile before its own."""
-    slots = _slots(sequences, constants["TILE"])
+    count = slots(sequences, constants["TILE"])
     partials = triton_kernel(
         "fold_tiles.triton.jinja",
-        Launch(slots * CeilDiv(values.width, constants["COLUMNS"]), TUNE.get("warps", 4)),
-        [slots * (2 if fold.paired else 1), values.width],
+        Launch(count * CeilDiv(values.width, constants["COLUMNS"])),
+        [count * (2 if fold.paired else 1), values.width],
         accumulator(values.dtype),
         sequences,
         {"values": values},
@@ -110,14 +84,14 @@ def reduce(values: Operand, sequences: Sequences, fold: Fold, dtype: torch.dtype
     constants, context = _fold_constants(values, fold), _fold_context(values, fold)
     partials = _fold_later_tiles(values, sequences, fold, constants)
     # Short sequences share a program. With narrow rows the longest one sets the time, so fewer do.
-    per_pass = context["unroll"] if constants["COLUMNS"] >= 16 else 1
-    rows = _block(math.ceil(_mean_length(sequences) / per_pass), 1, constants["ROWS"])
+    per_pass = _UNROLL if constants["COLUMNS"] >= 16 else 1
+    rows = block(math.ceil(mean_length(sequences) / per_pass), 1, constants["ROWS"])
     constants = {**constants, "SEQUENCES": constants["ROWS"] // rows, "ROWS": rows}
     programs = CeilDiv(sequences.batch, constants["SEQUENCES"]) * CeilDiv(values.width, constants["COLUMNS"])
     pair = [2] if fold.paired else []
     result = triton_kernel(
         "fold_sequences.triton.jinja",
-        Launch(programs, TUNE.get("warps", 4)),
+        Launch(programs),
         [*pair, sequences.batch, values.width],
         dtype,
         sequences,
@@ -137,12 +111,12 @@ def cumsum(values: Operand, sequences: Sequences, reverse: bool) -> Node:
         values, sequences, FOLDS["sum"], constants, "reverse" if reverse else "forward"
     )
     # A scan across threads is slow. So one warp takes a tile, and where rows are wide, one row at a time.
-    columns = _block(values.width, 1, TUNE.get("scan_columns", 128))
-    rows = 1 if columns >= 64 else _block(_mean_length(sequences), 1, 128 // columns)
-    unroll = _block(_mean_length(sequences) // rows, 2, TUNE.get("scan_unroll", 16) if rows == 1 else 4)
+    columns = block(values.width, 1, 128)
+    rows = 1 if columns >= 64 else block(mean_length(sequences), 1, 128 // columns)
+    unroll = block(mean_length(sequences) // rows, 2, 16 if rows == 1 else 4)
     return triton_kernel(
         "cumsum.triton.jinja",
-        Launch(_tiles(sequences, constants["TILE"]) * CeilDiv(values.width, columns), warps=1),
+        Launch(tiles(sequences, constants["TILE"]) * CeilDiv(values.width, columns), warps=1),
         values.size,
         values.dtype,
         sequences,
@@ -165,18 +139,14 @@ def matmul(values: Operand, dense: Operand, sequences: Sequences) -> Node:
     half = values.dtype.itemsize == 2
     constants = {
         **_dot_constants(values),
-        "ROWS": _block(_mean_length(sequences), 16, TUNE.get("mm_rows", 64)),
-        "COLUMNS": _block(width, 16, TUNE.get("mm_columns", 128) if half else 64),
-        "DEPTH": _block(depth, 16, TUNE.get("mm_depth", 64) if half else 32),
+        "ROWS": block(mean_length(sequences), 16, 64),
+        "COLUMNS": block(width, 16, 128 if half else 64),
+        "DEPTH": block(depth, 16, 64 if half else 32),
     }
-    programs = _tiles(sequences, constants["ROWS"]) * heads * CeilDiv(width, constants["COLUMNS"])
+    programs = tiles(sequences, constants["ROWS"]) * heads * CeilDiv(width, constants["COLUMNS"])
     return triton_kernel(
         "matmul.triton.jinja",
-        Launch(
-            programs,
-            TUNE.get("mm_warps", 4),
-            stages=TUNE.get("mm_stages", 3 if typical(depth) > 2 * constants["DEPTH"] else 2),
-        ),
+        Launch(programs, stages=3 if typical(depth) > 2 * constants["DEPTH"] else 2),
         [sequences.total, heads, width],
         values.dtype,
         sequences,
@@ -190,21 +160,17 @@ def contract(left: Operand, right: Operand, sequences: Sequences) -> Node:
     half = left.dtype.itemsize == 2
     constants = {
         **_dot_constants(left),
-        "ROWS": _block(_mean_length(sequences), 16, TUNE.get("ct_rows", 64) if half else 32),
-        "DEPTH": _block(depth, 16, 64),
-        "COLUMNS": _block(width, 16, TUNE.get("ct_columns", 128) if half else 64),
+        "ROWS": block(mean_length(sequences), 16, 64 if half else 32),
+        "DEPTH": block(depth, 16, 64),
+        "COLUMNS": block(width, 16, 128 if half else 64),
         # A partial result is a whole matrix. Tiles this tall keep them all near a tenth of the operands.
-        "TILE": _block(10 * min(typical(depth), typical(width)), 256, 16384),
+        "TILE": block(10 * min(typical(depth), typical(width)), 256, 16384),
         "MAX_TILES": 1024,
     }
     blocks = heads * CeilDiv(depth, constants["DEPTH"]) * CeilDiv(width, constants["COLUMNS"])
 
     def kernel(count: Size, dtype: torch.dtype, **partials: Operand) -> Node:
-        launch = Launch(
-            count * blocks,
-            4,
-            TUNE.get("ct_stages", 3),
-        )
+        launch = Launch(count * blocks, stages=3)
         operands = {"left": left, "right": right, **partials}
         size = [count, heads, depth, width]
         return triton_kernel(
@@ -218,5 +184,5 @@ def contract(left: Operand, right: Operand, sequences: Sequences) -> Node:
             finish=bool(partials),
         )
 
-    partials = kernel(_slots(sequences, constants["TILE"]), torch.float32)
+    partials = kernel(slots(sequences, constants["TILE"]), torch.float32)
     return kernel(sequences.batch, left.dtype, partials=Operand(partials))

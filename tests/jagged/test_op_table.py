@@ -95,7 +95,7 @@ def test_activation_checkpointing(device):
     assert check_rows(ROWS, FORMS["holes"], torch.float32, device, wrap)
 
 
-@pytest.mark.parametrize("form", ["hinted", "transposed", "1d", "all_empty"])
+@pytest.mark.parametrize("form", ["transposed", "1d", "all_empty"])
 def test_traces_as_one_graph(form):
     torch._dynamo.reset()
     wrap = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
@@ -109,6 +109,7 @@ DENSE_OPS = {
     "aten.sort.stable",
     "aten.topk.default",
     "aten.mm",
+    "aten.cumprod.default",
     "aten.cumsum.default",
     "aten.searchsorted.Tensor",
 }

@@ -1,0 +1,167 @@
+"""Importing, switching off and on, and caches."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch._inductor.compile_fx
+
+import inductor_nt
+from inductor_nt._patches import Patches
+
+PRELUDE = """
+import json, sys, torch
+def is_active():
+    from torch._inductor import compile_fx, lowering
+    from torch.nested._internal import ops
+    return [torch.ops.inductor_nt.segment_reduce.default in lowering.lowerings, "inductor_nt" in ops.jagged_torch_function.__module__]
+"""
+
+
+def run(program, **environment):
+    """What a fresh process prints last, as JSON, and all that it logs."""
+    result = subprocess.run(
+        [sys.executable, "-c", PRELUDE + program],
+        capture_output=True,
+        text=True,
+        env=os.environ | environment,
+        cwd=Path(__file__).parent,
+    )
+    assert result.returncode == 0, result.stderr
+    assert "stays on stock" not in result.stderr
+    return json.loads(result.stdout.splitlines()[-1]), result.stderr
+
+
+ORDERS = {
+    "first": "import inductor_nt",
+    "after Inductor": "import torch._inductor.compile_fx, inductor_nt",
+    "racing Inductor": """
+import importlib, threading
+threads = [threading.Thread(target=importlib.import_module, args=[name]) for name in ("torch._inductor.compile_fx", "inductor_nt")]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+""",
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_import_is_enough(order):
+    assert run(ORDERS[order] + "\nprint(json.dumps(is_active()))")[0] == [True, True]
+
+
+def test_import_is_light_and_the_environment_can_disable_it():
+    program = """
+import inductor_nt
+heavy = [name for name in ("torch._inductor", "torch._dynamo", "sympy", "triton") if name in sys.modules]
+before = is_active()
+inductor_nt.enable()
+print(json.dumps([heavy, before, is_active()]))
+"""
+    assert run(program, INDUCTOR_NT_DISABLE="1")[0] == [[], [False, False], [True, True]]
+
+
+def test_disable_restores_every_table():
+    program = """
+import os, types
+os.environ["INDUCTOR_NT_DISABLE"] = "1"
+import inductor_nt, torch._inductor.compile_fx, torch.nested._internal.ops
+inductor_nt.enable(), inductor_nt.disable()  # Whatever installing imports has now been imported.
+def state():
+    found = {}
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("torch._inductor", "torch.nested", "torch._functorch", "torch.fx")) and "config" not in name:
+            owners = [module, *(v for v in vars(module).values() if isinstance(v, type) and v.__module__ == name)]
+            for owner in owners:
+                for key, value in vars(owner).items():
+                    items = dict(value) if type(value) is dict else list(value) if type(value) is list else None
+                    found[name, id(owner), key] = id(value) if items is None else [id(v) for v in (items.values() if type(items) is dict else items)]
+    found["dispatch"] = torch._C._dispatch_dump("aten::_jagged_to_padded_dense_forward")
+    return {key: sorted(value) if type(value) is list else value for key, value in found.items()}
+before = state()
+inductor_nt.enable()
+during = state()
+inductor_nt.disable()
+after = state()
+print(json.dumps([sum(before.get(key) != value for key, value in during.items()), [str(key) for key in after | before if before.get(key) != after.get(key)]]))
+"""
+    changed, left_over = run(program)[0]
+    assert changed > 10
+    assert left_over == []
+
+
+def test_switching_recompiles():
+    x = torch.nested.nested_tensor([torch.ones(1), torch.ones(3)], layout=torch.jagged)
+    seen = []
+
+    def backend(graph, inputs):
+        seen.append(inductor_nt.is_enabled())
+        return graph
+
+    compiled = torch.compile(lambda x: x.sum(1), backend=backend)
+    compiled(x)
+    inductor_nt.disable()
+    try:
+        compiled(x)
+        assert inductor_nt.ops.sum(x.values(), x.offsets()).tolist() == [1, 3]
+    finally:
+        inductor_nt.enable()
+    assert compiled(x).tolist() == [1, 3]
+    assert seen == [True, False, True]
+
+
+CACHED = """
+import inductor_nt
+from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
+x = torch.nested.nested_tensor([torch.ones(1, 2), torch.ones(3, 2)], layout=torch.jagged)
+result, (code,) = run_and_get_code(torch.compile(lambda x: x.to_padded_tensor(0.0), fullgraph=True), x)
+assert result.sum() == 8
+print(json.dumps(["Sequences sequences" in code, counters["inductor"]["fxgraph_cache_hit"]]))
+"""
+
+
+def test_one_cache_folder_never_mixes_plugin_stock_or_versions(tmp_path):
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    stock = {**cache, "INDUCTOR_NT_DISABLE": "1"}
+    assert run(CACHED, **stock)[0] == [False, 0]
+    assert run(CACHED, **cache)[0] == [True, 0]
+    warm, log = run(CACHED, **cache)
+    assert warm == [True, 1]
+    assert "Traceback" not in log
+    assert run(CACHED, **stock)[0] == [False, 1]
+
+    other = tmp_path / "other" / "inductor_nt"
+    shutil.copytree(Path(inductor_nt.__file__).parent, other)
+    shutil.copytree(
+        Path(sys.modules["inductor_nt.lowerings"].__file__).parent, other / "lowerings", dirs_exist_ok=True
+    )
+    with open(other / "lowerings" / "segment" / "templates" / "check.cpp.jinja", "a") as template:
+        template.write("{# Another version. #}")
+    assert run(CACHED, **cache, PYTHONPATH=str(other.parent))[0] == [True, 0]
+
+
+@pytest.mark.filterwarnings("always")
+def test_a_feature_that_torch_cannot_support_warns_once_and_leaves_nothing_behind(recwarn):
+    patches, table = Patches(), {"kept": 1}
+    for _ in range(2):
+        with patches.feature("a feature for this test"):
+            patches.set_item(table, "kept", 2)
+            patches.set_attribute(torch, "a_name_that_no_torch_has", 3)
+    assert table == {"kept": 1}
+    assert ["a feature for this test stays on stock" in str(warning.message) for warning in recwarn] == [True]
+
+
+def test_import_succeeds_when_a_private_name_is_gone():
+    program = """
+import warnings, torch._inductor.compile_fx, torch._inductor.fx_passes.joint_graph as joint
+del joint.pass_patterns
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    import inductor_nt
+print(json.dumps([[str(w.message).split(" stays")[0] for w in caught if "inductor_nt" in str(w.message)], is_active()]))
+"""
+    assert run(program)[0] == [["inductor_nt: removal of padding"], [True, True]]

@@ -1,0 +1,40 @@
+"""Runs the Python snippets of the README and the docs. Those of one page share their variables."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[1]
+# A snippet that needs what a test machine lacks follows a comment line that says what.
+SNIPPET = re.compile(r"(<!-- needs .*? -->\n)?```python\n(.*?)```", re.S)
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    if SNIPPET.search(page.read_text())
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_snippets_run(page, tmp_path, monkeypatch):
+    if "import fbgemm_gpu" in page.read_text():
+        pytest.importorskip("fbgemm_gpu")
+    monkeypatch.chdir(tmp_path)
+    torch._dynamo.reset()
+    scope = {"__name__": page.stem}
+    for needs, code in SNIPPET.findall(page.read_text()):
+        compiled = compile(code, page.name, "exec")
+        if not needs:
+            exec(compiled, scope)
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), f"{page.name} links to {link}"
+
+
+def test_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"docs/{page.name}" not in readme] == []
