@@ -112,6 +112,8 @@ class Runner:
             return lambda: self.function(*given)
         result = self.function(*given)
         leaves, seed = [tensor for tensor in given if tensor.requires_grad], torch.randn_like(result)
+        if self.job.contender == "padded" and self.case.jagged_result:
+            seed *= given[0]  # No gradient comes from the padding.
 
         def gradients() -> tuple[Tensor, ...]:
             return torch.autograd.grad(result, leaves, seed, retain_graph=True)

@@ -197,11 +197,13 @@ def check(trainer: Trainer, paragraphs: list[Paragraph]) -> None:
 def measure(trainer: Trainer, batches: list[list[Paragraph]], padded: bool) -> tuple[float, int]:
     """Real bytes per second, and the most memory that a training step allocates."""
     ready = [collate(paragraphs, trainer.device, padded) for paragraphs in batches]
-    for _ in range(2):  # The first pass compiles, and fills the allocator's cache.
+    seconds = float("inf")
+    # The fastest pass counts. The first compiles, and on a GPU one garbage collection outweighs several steps.
+    for _ in range(2 if trainer.device.type == "cpu" else 8):
         start = time.perf_counter()
         losses = [trainer.step(batch) for batch in ready]
         losses[-1].item()
-        seconds = time.perf_counter() - start
+        seconds = min(seconds, time.perf_counter() - start)
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     # The profiler sees allocations on every device, the CPU included.
