@@ -58,8 +58,8 @@ def to_padded(
     The default width is the longest length, and learning it syncs with the host.
     """
     if width is None:
-        sizes = torch.nn.functional.pad(_sequences.lengths_of(offsets, lengths), (1, 0))
-        width = _sequences.read_size(sizes.amax())
+        sizes = _sequences.lengths_of(offsets, lengths)
+        width = _sequences.read_size(sizes.amax()) if sizes.shape[0] != 0 else 0
     return _primitives.to_padded(values, offsets, lengths, width, padding)
 
 

@@ -109,6 +109,8 @@ DENSE_OPS = {
     "aten.sort.stable",
     "aten.topk.default",
     "aten.mm",
+    "aten.addmm",
+    "aten.scatter_reduce_.two",
     "aten.cumprod.default",
     "aten.cumsum.default",
     "aten.searchsorted.Tensor",

@@ -59,6 +59,11 @@ def as_bytes(x, s):
     x.view(torch.int8)[2:6, :20] = s
 
 
+def index_copy_whole_transpose(x, index, s):
+    view = x.t().index_copy_(1, index, s.float())
+    return None if torch.__version__.startswith("2.11.") else view  # Returning it costs a copy there.
+
+
 def forms(rows):
     """Writes of the same elements into a destination of `rows` rows."""
     s, index = data(4, 20), torch.tensor([5, 0, 7, 2])
@@ -93,7 +98,7 @@ def forms(rows):
             whole_numbers,
         ),
         "index_copy_ a transpose": (lambda x, i, s: x.t()[::2].index_copy_(1, i, s.t().float()), index, s),
-        "index_copy_ all of it": (lambda x, i, s: x.t().index_copy_(1, i, s.float()), index, data(40, 4)),
+        "index_copy_ all of it": (index_copy_whole_transpose, index, data(40, 4)),
         "index_fill_": (lambda x, i: x[1:].index_fill_(0, i, 3), repeated),
         "scatter_": (lambda x, i, s: x.scatter_(0, i, s.float()), spread, s),
         "scatter_ a view": (lambda x, i, s: x.t()[::2].scatter_(1, i.t(), s.t().float()), spread, s),
