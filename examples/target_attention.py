@@ -46,11 +46,12 @@ def draw_batch(device: torch.device) -> Batch:
     """Batches differ in size and in their shortest history, which may be empty."""
     users, shortest = int(torch.randint(384, 640, ())), int(torch.randint(4, ()))
     lengths = torch.empty(users).log_normal_(2.7, 1.0).long().clamp(shortest, LONGEST)
-    offsets = F.pad(lengths.cumsum(0), (1, 0))
-    items, candidate = torch.randint(ITEMS, (int(offsets[-1]),)), torch.randint(ITEMS, (users,))
+    items, candidate = torch.randint(ITEMS, (int(lengths.sum()),)), torch.randint(ITEMS, (users,))
     user = torch.repeat_interleave(lengths)
     clicked = torch.zeros(users).index_fill_(0, user[items % GENRES == candidate[user] % GENRES], 1)
-    history = torch.nested.nested_tensor_from_jagged(items.to(device), offsets.to(device))
+    history = torch.nested.nested_tensor(
+        list(items.split(lengths.tolist())), layout=torch.jagged, device=device
+    )
     return Batch(history, candidate.to(device), clicked.to(device))
 
 

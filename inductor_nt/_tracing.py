@@ -69,7 +69,23 @@ def _cache_graphs_with_njt_inputs(patches: Patches) -> None:
     patches.add_attribute(NestedTensor, "_stable_hash_for_caching", stable_hash)
 
 
+def _ignore_the_shortest_length(patches: Patches) -> None:
+    """Nothing that we compile reads `min_seqlen`, but as a size it costs one graph for 0 and another for 1."""
+    stock_flatten = NestedTensor.__tensor_flatten__
+
+    def flatten(x: Any) -> tuple[list[str], Any]:
+        names, context = stock_flatten(x)
+        return [name for name in names if name != "_min_seqlen_tensor"], context
+
+    patches.set_attribute(NestedTensor, "__tensor_flatten__", flatten)
+
+
 def install(patches: Patches) -> None:
-    for repair in (_drop_guards_on_local_sizes, _keep_holes_in_gradients, _cache_graphs_with_njt_inputs):
+    for repair in (
+        _drop_guards_on_local_sizes,
+        _keep_holes_in_gradients,
+        _cache_graphs_with_njt_inputs,
+        _ignore_the_shortest_length,
+    ):
         with patches.feature(repair.__name__.strip("_").replace("_", " ")):
             repair(patches)

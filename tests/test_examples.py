@@ -174,3 +174,11 @@ def test_a_missing_or_empty_file_is_named(run, tmp_path, example, option):
     (tmp_path / "text.txt").write_text(" \n\n")
     with pytest.raises(SystemExit, match=r"holds no text|has 0 paragraphs"):
         run(example, *option, tmp_path / "text.txt")
+
+
+def test_target_attention_matches_the_loop_learns_and_rarely_compiles(run):
+    output = run(load("target_attention"), "--steps", 50)
+    assert "match the per-user loop" in output
+    first, last = numbers(r"loss (\d\.\d+)", output)
+    assert last < first - 0.05
+    assert numbers(r"Compilations: (\d+)", output)[0] <= 3

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._dtypes import autocast_operand
 from . import dropout, primitive
 
 
@@ -39,13 +40,7 @@ def attention(
     Returns:
         (N, heads, E). Rows outside every sequence, and rows whose sequence has no keys, are 0.
     """
-    device = query.device.type
-    if device != "meta" and torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
-        query, key, value = (
-            x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
-            for x in (query, key, value)
-        )
+    query, key, value = autocast_operand(query), autocast_operand(key), autocast_operand(value)
     if not _wants_flash(query.device):  # No other kernel uses the hints.
         max_seqlen = key_max_seqlen = None
     seed = dropout.new_seed(query.device) if dropout_p > 0 else None
