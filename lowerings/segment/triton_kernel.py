@@ -103,6 +103,12 @@ class _Kernel(TritonTemplateKernel):
     def index_dtype(self) -> str:
         return self._constants["INDEX_DTYPE"]
 
+    def store(self, *args: Any, **kwargs: Any) -> Any:
+        """Inductor drops the template's mask from a store at a constant index, which is how it addresses a
+        result of one element. Idle lanes would overwrite it. The mask for loads is always kept."""
+        with self.mask_loads(self.template_mask, 0):
+            return super().store(*args, **kwargs)
+
     def text(self, expression: Size) -> str:
         return self.kexpr(self.rename_indexing(sympy.sympify(expression)))
 

@@ -67,6 +67,16 @@ def test_a_single_sequence(target):
     check_folds(names, form, form.values(device=target.device), target.compile(run_folds(names)))
 
 
+def test_a_result_of_one_element_with_a_fused_consumer(target):
+    values, offsets = torch.arange(9.0, device=target.device), torch.tensor([2, 7], device=target.device)
+
+    def fold(values, offsets, scale):
+        return ops.sum(values, offsets) * scale + 1, ops.amin(values, offsets), ops.argmax(values, offsets)
+
+    results = target.compile(fold)(values, offsets, torch.tensor(2.0, device=target.device))
+    assert [result.tolist() for result in results] == [[41.0], [2.0], [4]]
+
+
 def test_nan_infinities_and_ties(target):
     form = Form(sizes=(3, 0, 300, 2), trailing=(9,))
     values = form.values().round()
