@@ -1,6 +1,8 @@
 """Runs the Python snippets of the README and the docs. Those of one page share their variables."""
 
 import re
+import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -22,11 +24,12 @@ def test_snippets_run(page, tmp_path, monkeypatch):
         pytest.importorskip("fbgemm_gpu")
     monkeypatch.chdir(tmp_path)
     torch._dynamo.reset()
-    scope = {"__name__": page.stem}
+    module = types.ModuleType("snippets_" + page.stem.replace("-", "_"))
+    monkeypatch.setitem(sys.modules, module.__name__, module)  # Dynamo imports the module of what it inlines.
     for needs, code in SNIPPET.findall(page.read_text()):
         compiled = compile(code, page.name, "exec")
         if not needs:
-            exec(compiled, scope)
+            exec(compiled, vars(module))
 
 
 def test_links_lead_somewhere():

@@ -37,12 +37,20 @@ def check_attend(fn, device="cpu", form=Form(), train=True):  # noqa: B008
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"backend": "eager"}, {"backend": "aot_eager"}, {"dynamic": True}, {"options": {"cpp_wrapper": True}}],
-    ids=str,
+    "options", [{"backend": "eager"}, {"backend": "aot_eager"}, {"dynamic": True}], ids=str
 )
 def test_compile_options(options, device):
-    check_attend(torch.compile(attend, fullgraph=True, **options), device, train="options" not in options)
+    check_attend(torch.compile(attend, fullgraph=True, **options), device)
+
+
+def test_cpp_wrapper(device):
+    """Torch's C++ wrapper cannot take an NJT as an input, so the graph builds its own."""
+
+    @torch.compile(fullgraph=True, options={"cpp_wrapper": True})
+    def from_parts(values, offsets, query):
+        return attend(torch.nested.nested_tensor_from_jagged(values, offsets), query)
+
+    check_attend(lambda x, query: from_parts(x.values(), x.offsets(), query), device, train=False)
 
 
 def test_inference_mode(device):
