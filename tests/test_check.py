@@ -50,8 +50,8 @@ def test_a_declined_op_fails(target, lowerings, monkeypatch):
     from inductor_nt.lowerings.segment import backend
 
     monkeypatch.delitem(backend._BACKENDS, "cpu")
-    with pytest.raises(AssertionError, match=r"no kernel was generated for inductor_nt\.to_padded"):
-        compare.compiled(BY_NAME["pad bool"], target.device, target.compile)
+    with pytest.raises(AssertionError, match=r"no kernel was generated for inductor_nt\.segment_cumsum"):
+        compare.compiled(BY_NAME["cumsum"], target.device, target.compile)
 
 
 def test_report_and_exit_status(device, monkeypatch, capsys):
