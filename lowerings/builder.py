@@ -53,6 +53,11 @@ def view(node: Node, size: Sequence[Size]) -> Node:
     return lowering.view(node, list(size))
 
 
+def in_memory(node: Node) -> Node:
+    """`node` as a contiguous buffer."""
+    return ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(node))
+
+
 def as_index(value: Value, size: Size) -> sympy.Expr:
     """Use a value that is known to lie within `size` as an index."""
     return ops.indirect_indexing(value, size, check=False, wrap_neg=False)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -77,11 +76,7 @@ def _wrap(patches: Patches, owner: type, name: str, repair: Callable[..., Any]) 
     def method(*args: Any, **kwargs: Any) -> Any:
         return repair(stock, *args, **kwargs)
 
-    if name in vars(owner):
-        patches.set_attribute(owner, name, method)
-    else:  # Inherited from a class that other back ends share.
-        patches.on_undo(partial(delattr, owner, name))
-        setattr(owner, name, method)
+    patches.add_attribute(owner, name, method)  # It may be inherited from a class that other back ends share.
 
 
 def install(patches: Patches) -> None:

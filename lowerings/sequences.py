@@ -8,12 +8,11 @@ from weakref import WeakKeyDictionary
 
 import sympy
 import torch
-from torch._inductor import ir
 from torch._inductor.virtualized import V, ops
 
 from inductor_nt._primitives.checks import BAD_OFFSETS
 
-from .builder import Index, Node, Size, Value, as_index, full, is_empty, scalar
+from .builder import Index, Node, Size, Value, as_index, full, in_memory, is_empty, scalar
 from .segment.backend import backend_for
 
 T = TypeVar("T")
@@ -25,10 +24,6 @@ _derived: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 def reads_row_ids(loops: Any) -> bool:
     ids = {node.get_name() for (what, _), node in _derived.get(V.graph, {}).items() if what == "row ids"}
     return bool(ids) and not ids.isdisjoint(loops.get_read_names())
-
-
-def _in_memory(tensor: Node) -> Node:
-    return ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(tensor))
 
 
 def _loader(tensor: Node) -> Callable[[Index], Value]:
@@ -44,8 +39,8 @@ class Sequences:
     """
 
     def __init__(self, offsets: Node, lengths: Node | None, total: Size) -> None:
-        self.offsets = _in_memory(offsets)
-        self.lengths = None if lengths is None else _in_memory(lengths)
+        self.offsets = in_memory(offsets)
+        self.lengths = None if lengths is None else in_memory(lengths)
         self.total = sympy.sympify(total)
         self.batch = sympy.sympify(offsets.get_size()[0] - 1)
         self.device = offsets.get_device()

@@ -73,8 +73,9 @@ def backward(
 
 def _groups(problem: Problem, query: Tensor, key: Tensor) -> Iterator[tuple[_Rows, _Rows]]:
     """The queries and keys of batches of sequences with equal lengths, none of them 0."""
-    query_starts, query_lengths = _bounds(problem.queries, query.shape[0])
-    key_starts, key_lengths = _bounds(problem.keys, key.shape[0])
+    is_self = problem.keys is problem.queries
+    query_starts, query_lengths = bounds = _bounds(problem.queries, query.shape[0])
+    key_starts, key_lengths = bounds if is_self else _bounds(problem.keys, key.shape[0])
     shapes, order = (query_lengths * 2**32 + key_lengths).sort(stable=True)
     shapes, counts = shapes.unique_consecutive(return_counts=True)
     sizes = counts.tolist()
@@ -87,7 +88,7 @@ def _groups(problem: Problem, query: Tensor, key: Tensor) -> Iterator[tuple[_Row
         size = max(most_rows // max(query_length, key_length), 1)
         for query_start, key_start in zip(*(start.split(size) for start in both)):
             queries = _Rows.of(query_start, query_length)
-            yield queries, queries if problem.keys is problem.queries else _Rows.of(key_start, key_length)
+            yield queries, queries if is_self else _Rows.of(key_start, key_length)
 
 
 def _bounds(sequences: Sequences, rows: int) -> tuple[Tensor, Tensor]:

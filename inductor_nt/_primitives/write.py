@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from .checks import check_batch, check_jagged, check_rank
+from .checks import check_batch, check_indices, check_jagged, check_rank
 from .library import define
 from .rows import as_bits
 from .sequences import along_rows, lengths_of, locate
@@ -26,16 +26,10 @@ BAD_WINDOW = (
 def _check(padded: Tensor, values: Tensor, offsets: Tensor, lengths: Tensor | None, starts: Tensor) -> None:
     check_jagged(values, offsets, lengths)
     check_rank("padded", padded, 2)
-    if starts.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"inductor_nt: expected starts of dtype int32 or int64, but got {starts.dtype}")
-    if starts.dim() != 1:
-        raise ValueError(f"inductor_nt: expected 1-D starts, but got shape {tuple(starts.shape)}")
+    if padded.device != values.device:
+        raise ValueError(f"inductor_nt: expected padded on device {values.device}, but got {padded.device}")
+    check_indices("starts", starts, values.device)
     check_batch("starts", starts, offsets)
-    for name, tensor in (("padded", padded), ("starts", starts)):
-        if tensor.device != values.device:
-            raise ValueError(
-                f"inductor_nt: expected {name} on device {values.device}, but got {tensor.device}"
-            )
     if padded.shape[1] == 0 and values.shape[0] > 0:
         raise ValueError(f"inductor_nt: padded has a width of 0, but values has {values.shape[0]} rows")
     if padded.shape[0] != 1:

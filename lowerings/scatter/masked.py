@@ -20,7 +20,7 @@ from torch.utils._sympy.functions import CeilDiv, FloorDiv, ModularIndexing
 
 from inductor_nt import _decisions
 
-from ..builder import Index, as_index, scalar, typical
+from ..builder import Index, as_index, pointwise, scalar, typical
 from .checks import after, raise_if
 from .stores import Destination, scatter_into, store_into
 
@@ -137,9 +137,7 @@ def _merged(x: Any, mask: _Mask, source: Any) -> Any:
             return ops.where(is_taken, taken(index), old(index))
         return ops.where(is_taken, ops.masked(is_taken, lambda: taken(index), 0), old(index))
 
-    return ir.Pointwise.create(
-        device=x.get_device(), dtype=x.get_dtype(), inner_fn=element, ranges=x.get_size()
-    )
+    return pointwise(x, x.get_size(), element)
 
 
 def _store_rows(region: Any, mask: _Mask, source: Any) -> None:

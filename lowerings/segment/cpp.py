@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
-from torch._inductor import ir
 
 from inductor_nt._dtypes import accumulator
 
-from ..builder import Node, Size
+from ..builder import Node, Size, in_memory
 from .cpp_kernel import cpp_kernel
 from .folds import Fold
 from .operand import Operand
@@ -30,7 +29,7 @@ def row_ids(sequences: Sequences) -> Node:
 
 def copy(source: Node, size: Sequence[Size], sequences: Sequences, padding_bits: int | None = None) -> Node:
     """``to_padded`` if there is a padding, else ``from_padded``, of a contiguous buffer."""
-    buffer = ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(source))
+    buffer = in_memory(source)
     _, width, *trailing = size if padding_bits is not None else source.get_size()
     return cpp_kernel(
         "copy.cpp.jinja",

@@ -14,12 +14,12 @@ from torch.utils._sympy.functions import CeilDiv
 
 from inductor_nt._dtypes import accumulator
 
-from ..builder import Node, Size, typical, view
+from ..builder import Node, Size, view
 from ..registry import Decline
 from .folds import FOLDS, Fold
 from .metal_kernel import Launch, metal_kernel
 from .operand import Operand
-from .tiling import block, mean_length, slots, tiles
+from .tiling import block, contraction_tiles, mean_length, slots, tiles
 
 if TYPE_CHECKING:
     from ..sequences import Sequences
@@ -146,8 +146,7 @@ def matmul(values: Operand, dense: Operand, sequences: Sequences) -> Node:
 def contract(left: Operand, right: Operand, sequences: Sequences) -> Node:
     (_, heads, depth), width = left.size, right.size[2]
     threads, constants = _product_constants(left, depth, width)
-    # A partial result is a whole matrix. Tiles this tall keep them all near a tenth of the operands.
-    constants |= {"TILE": block(10 * min(typical(depth), typical(width)), 256, 16384), "MAX_TILES": 1024}
+    constants |= contraction_tiles(depth, width)
     blocks = heads * CeilDiv(depth, constants["DOWN"]) * CeilDiv(width, constants["ACROSS"])
 
     def kernel(count: Size, dtype: torch.dtype, **partials: Operand) -> Node:

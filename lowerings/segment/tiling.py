@@ -27,5 +27,10 @@ def tiles(sequences: Sequences, tile: int) -> Size:
     return FloorDiv(sequences.total, tile) + sequences.batch + 2
 
 
+def contraction_tiles(depth: Size, width: Size) -> dict[str, int]:
+    """A partial result is a whole matrix. Tiles this tall keep them all near a tenth of the operands."""
+    return {"TILE": block(10 * min(typical(depth), typical(width)), 256, 16384), "MAX_TILES": 1024}
+
+
 def mean_length(sequences: Sequences) -> int:
     return math.ceil(typical(sequences.total) / max(typical(sequences.batch, unknown=64), 1))

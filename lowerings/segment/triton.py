@@ -15,7 +15,7 @@ from ..builder import Node, Size, typical, view
 from ..registry import Decline
 from .folds import FOLDS, Fold
 from .operand import Operand
-from .tiling import block, mean_length, slots, tiles
+from .tiling import block, contraction_tiles, mean_length, slots, tiles
 from .triton_kernel import Launch, triton_kernel
 
 if TYPE_CHECKING:
@@ -163,9 +163,7 @@ def contract(left: Operand, right: Operand, sequences: Sequences) -> Node:
         "ROWS": block(mean_length(sequences), 16, 64 if half else 32),
         "DEPTH": block(depth, 16, 64),
         "COLUMNS": block(width, 16, 128 if half else 64),
-        # A partial result is a whole matrix. Tiles this tall keep them all near a tenth of the operands.
-        "TILE": block(10 * min(typical(depth), typical(width)), 256, 16384),
-        "MAX_TILES": 1024,
+        **contraction_tiles(depth, width),
     }
     blocks = heads * CeilDiv(depth, constants["DEPTH"]) * CeilDiv(width, constants["COLUMNS"])
 
