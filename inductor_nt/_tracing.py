@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
+from torch._functorch._aot_autograd.schemas import MemoryFormatMeta, SubclassCreationMeta
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nested._internal.nested_tensor import NestedTensor
 from torch.utils._sympy.singleton_int import SingletonInt
@@ -80,12 +80,26 @@ def _ignore_the_shortest_length(patches: Patches) -> None:
     patches.set_attribute(NestedTensor, "__tensor_flatten__", flatten)
 
 
+def _rebuild_results_without_their_shape(patches: Patches) -> None:
+    """AOTAutograd works out the shape of each NJT that it returns. One with real values derives its own."""
+    stock_compute = SubclassCreationMeta.compute_outer_size_and_stride
+
+    def compute(meta: Any, results: Any, **kwargs: Any) -> Any:
+        values = results[meta.flat_tensor_start_idx]
+        if meta.original_subclass_type is NestedTensor and type(values) is torch.Tensor:
+            return None, None
+        return stock_compute(meta, results, **kwargs)
+
+    patches.set_attribute(SubclassCreationMeta, "compute_outer_size_and_stride", compute)
+
+
 def install(patches: Patches) -> None:
     for repair in (
         _drop_guards_on_local_sizes,
         _keep_holes_in_gradients,
         _cache_graphs_with_njt_inputs,
         _ignore_the_shortest_length,
+        _rebuild_results_without_their_shape,
     ):
         with patches.feature(repair.__name__.strip("_").replace("_", " ")):
             repair(patches)

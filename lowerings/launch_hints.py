@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from typing import Any
+from unittest.mock import patch
 
+import sympy
 import torch
 from torch._inductor import ir, lowering
 from torch._inductor.codegen.triton import TritonKernel
@@ -56,6 +58,37 @@ def _pad_in_larger_blocks(patches: Patches) -> None:
     patches.set_attribute(TritonKernel, "codegen_kernel", codegen_kernel)
 
 
+def _is_ours(kernel: Any) -> bool:
+    origins = (origin for node in kernel.features.scheduler_nodes() for origin in node.node.get_origins())
+    return any(getattr(origin.target, "namespace", None) == "inductor_nt" for origin in origins)
+
+
+def _see_multiples_in_products(patches: Patches) -> None:
+    """Triton vectorises only if told that sizes are multiples of 16. Inductor tells it so of a symbolic D, but
+    not of S * D, and then each element costs its own divisions and its own loads of the offsets."""
+    stock_codegen = TritonKernel.codegen_kernel
+
+    def codegen_kernel(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_ours(kernel):
+            return stock_codegen(kernel, *args, **kwargs)
+        sizes = V.graph.sizevars
+        is_known = sizes.statically_known_multiple_of
+
+        def is_multiple(size: Any, of: Any) -> bool:
+            size = sizes.remove_precomputed_replacements(sympy.sympify(size))
+            if isinstance(size, sympy.Add) and all(is_multiple(term, of) for term in size.args):
+                return True
+            if isinstance(size, sympy.Mul) and all(factor.is_integer for factor in size.args):
+                return any(is_multiple(factor, of) for factor in size.args) or is_known(size, of)
+            return is_known(size, of)
+
+        with patch.object(sizes, "statically_known_multiple_of", is_multiple):
+            return stock_codegen(kernel, *args, **kwargs)
+
+    patches.set_attribute(TritonKernel, "codegen_kernel", codegen_kernel)
+
+
 def install(patches: Patches) -> None:
     _sum_rows_in_one_pass(patches)
     _pad_in_larger_blocks(patches)
+    _see_multiples_in_products(patches)

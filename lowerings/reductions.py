@@ -7,16 +7,16 @@ from collections.abc import Callable
 
 import torch
 from torch._inductor import lowering
-from torch._inductor.virtualized import ops
+from torch._inductor.virtualized import V, ops
 
 from inductor_nt import _primitives
 from inductor_nt._dtypes import accumulator
 from inductor_nt._patches import Patches
+from inductor_nt._segment.folds import FOLDS
 
-from .builder import Index, Node, Value, cast, full, is_empty, load_if, pointwise, scalar
+from .builder import Index, Node, Value, cast, full, is_empty, load_if, pointwise, scalar, typical, view
 from .registry import Decline, install_lowerings
 from .segment.backend import backend_for
-from .segment.folds import FOLDS
 from .segment.operand import Operand
 from .sequences import Sequences
 
@@ -33,7 +33,8 @@ def _fold(values: Node, sequences: Sequences, name: str, dtype: torch.dtype) -> 
     if is_empty(sequences.total, *size):
         assert not fold.paired
         return full(values, size, fold.empty(values.get_dtype()), dtype)
-    return backend_for(sequences.device).reduce(Operand(values, sequences), sequences, fold, dtype)
+    result = backend_for(sequences.device).reduce(Operand(values, sequences), sequences, fold, dtype)
+    return view(result, [2, *size] if fold.paired else size)
 
 
 def segment_reduce(
@@ -80,12 +81,28 @@ def _against_peak(
     return cast(pointwise(values, values.get_size(), body, wide), dtype)
 
 
+def _is_stored(node: torch.fx.Node) -> bool:
+    """Whether the graph returns this value or a view of it, which includes saving it for the backward pass."""
+    return any(
+        user.op == "output" or (getattr(user.target, "is_view", False) and _is_stored(user))
+        for user in node.users
+    )
+
+
 def segment_softmax(values: Node, offsets: Node, lengths: Node | None, log: bool) -> Node:
+    sequences = _sequences(values, offsets, lengths)
+    # Where the result needs memory anyway, or takes little, one kernel folds and normalises a sequence.
+    is_narrow = typical(math.prod(values.get_size()[1:])) < 8
+    if (is_narrow or _is_stored(V.graph.current_node)) and not is_empty(sequences.batch, *values.get_size()):
+        result = backend_for(sequences.device).softmax(Operand(values, sequences), sequences, log)
+        if result is not None:
+            return result
+
     def finish(element: Value, peak: Value, weight: Value) -> Value:
         shifted = ops.sub(element, peak)
         return ops.sub(shifted, ops.log(weight)) if log else ops.truediv(ops.exp(shifted), weight)
 
-    return _against_peak(values, _sequences(values, offsets, lengths), "softmax", values.get_dtype(), finish)
+    return _against_peak(values, sequences, "softmax", values.get_dtype(), finish)
 
 
 def segment_ties(values: Node, offsets: Node, lengths: Node | None, largest: bool) -> Node:

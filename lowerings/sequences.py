@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -12,7 +13,7 @@ from torch._inductor.virtualized import V, ops
 
 from inductor_nt._primitives.checks import BAD_OFFSETS
 
-from .builder import Index, Node, Size, Value, as_index, full, in_memory, is_empty, scalar
+from .builder import Index, Node, Size, Value, as_index, full, in_memory, is_empty, scalar, typical
 from .segment.backend import backend_for
 
 T = TypeVar("T")
@@ -50,6 +51,11 @@ class Sequences:
     @property
     def tensors(self) -> list[Node]:
         return [self.offsets] if self.lengths is None else [self.offsets, self.lengths]
+
+    @property
+    def mean_length(self) -> int:
+        """When the graph was traced."""
+        return math.ceil(typical(self.total) / max(typical(self.batch, unknown=64), 1))
 
     def _cache(self) -> tuple[dict[Any, Any], Any]:
         names = [tensor.get_name() for tensor in self.tensors]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib
-import importlib.util
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _triton
 from .._primitives.checks import check_offsets
 from .._primitives.library import define
 from .problem import Gradients, Problem, Sequences, check_bounds, empty_gradients, empty_results
@@ -81,7 +81,7 @@ def _backend(problem: Problem, query: Tensor, key: Tensor, value: Tensor) -> Any
         return _load("grouped")
     if device == "mps":
         return _load("metal")
-    if not _has_triton(query.device):
+    if not _triton.works_on(query.device):
         return _load("grouped")
     return _load("flash" if _load("flash").applies(problem, query, key, value) else "tiled")
 
@@ -89,13 +89,6 @@ def _backend(problem: Problem, query: Tensor, key: Tensor, value: Tensor) -> Any
 @functools.cache
 def _load(backend: str) -> Any:
     return importlib.import_module(f".{backend}", __package__)
-
-
-@functools.cache
-def _has_triton(device: torch.device) -> bool:
-    if device.type not in ("cuda", "xpu") or importlib.util.find_spec("triton") is None:
-        return False
-    return device.type == "xpu" or torch.cuda.get_device_capability(device) >= (7, 0)
 
 
 def _check(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
+from .. import _triton
 from . import dropout
 from . import triton_kernels as kernels
 from .problem import Gradients, Problem, empty_gradients, empty_results
@@ -63,7 +63,7 @@ def check_bounds(problem: Problem, query: Tensor, key: Tensor) -> None:
     """Trip a device assertion on bad offsets."""
     block = 1024
     launch = kernels.check[((problem.batch + block - 1) // block,)]
-    with _current(query.device):
+    with _triton.launching_on(query.device):
         launch(*problem.queries[:2], problem.batch, query.shape[0], BLOCK=block)
         if problem.keys is not problem.queries:
             launch(*problem.keys[:2], problem.batch, key.shape[0], BLOCK=block)
@@ -134,18 +134,13 @@ def _launch(
             **tiling._asdict(),
         )
 
-    with _current(query.device):
+    with _triton.launching_on(query.device):
         try:
             start(
                 _tiling(name, query, value, owned.shape[0] // problem.batch, other.shape[0] // problem.batch)
             )
         except OutOfResources:  # A card with less shared memory than the table assumes.
             start(_SMALLEST)
-
-
-def _current(device: torch.device) -> AbstractContextManager[object]:
-    """Triton launches on the current device, wherever its arguments are."""
-    return torch.accelerator.device_index(device.index)
 
 
 def _tiling(name: str, query: Tensor, value: Tensor, mean_owned: int, mean_other: int) -> Tiling:

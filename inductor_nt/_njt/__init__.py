@@ -16,6 +16,7 @@ _FAMILIES = [
     "indexing",
     "losses",
     "matmul",
+    "metadata",
     "normalisations",
     "pointwise",
     "reductions",

@@ -69,6 +69,13 @@ def decline(op: str, why: str) -> Any:
     return NotImplemented
 
 
+def never_trace(function: Callable[..., Any]) -> None:
+    """An op that breaks the graph runs eagerly. Dynamo would otherwise compile each of our frames beneath it."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 def _or_stock(op: Any, override: Callable[..., Any]) -> Callable[..., Any]:
     stock_entry = stock.JAGGED_OPS_TABLE.get(op)
 

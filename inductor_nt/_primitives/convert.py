@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._dtypes import extreme
 from .checks import check_dense, check_jagged, check_size
+from .kernels import kernels_for
 from .library import define
 from .rows import as_bits, take_rows, zero_rows_
 from .sequences import locate
@@ -46,12 +47,15 @@ def _to_padded(
     check_jagged(values, offsets, lengths)
     check_size("width", width)
     batch, trailing = offsets.shape[0] - 1, values.shape[1:]
-    ids, position, inside = locate(offsets, lengths, values.shape[0])
     fill = as_bits(torch.tensor(padding_as(padding, values.dtype), dtype=values.dtype, device="cpu")).item()
+    bits = as_bits(values)
+    if width > 0 and (kernels := kernels_for(offsets, bits)):
+        padded = kernels.to_padded(bits.reshape(values.shape[0], -1), offsets, lengths, width, fill)
+        return padded.view(values.dtype).view(batch, width, *trailing)
+    ids, position, inside = locate(offsets, lengths, values.shape[0])
     # Rows that are cut off go to one spare row, because filtering them out would sync.
     spare = batch * width
     slots = torch.where(inside & (position < width), ids * width + position, spare)
-    bits = as_bits(values)
     padded = bits.new_full((spare + 1, *trailing), fill).index_copy_(0, slots, bits)
     return padded[:spare].view(values.dtype).view(batch, width, *trailing)
 
@@ -84,13 +88,17 @@ def _from_padded_fake(padded: Tensor, offsets: Tensor, lengths: Tensor | None, t
 def _from_padded(padded: Tensor, offsets: Tensor, lengths: Tensor | None, total: int) -> Tensor:
     check_dense("padded", padded, offsets, lengths, min_dim=2)
     check_size("total", total)
-    width = padded.shape[1]
+    width, bits = padded.shape[1], as_bits(padded)
+    # Merging strided dims would copy all B x S rows.
+    is_flat = padded.dim() <= 3 or (padded.numel() > 0 and padded[0, 0].is_contiguous())
+    if total > 0 and is_flat and (kernels := kernels_for(offsets, bits)):
+        rows = kernels.from_padded(bits.view(*padded.shape[:2], -1), offsets, lengths, total)
+        return rows.view(padded.dtype).view(total, *padded.shape[2:])
     ids, position, inside = locate(offsets, lengths, total)
     keep = inside & (position < width)
     if padded.numel() == 0 or padded.stride(0) == width * padded.stride(1):
         return take_rows(padded.flatten(0, 1), ids * width + position, keep)
-    # Flattening would copy all B x S rows.
-    taken = as_bits(padded)[ids, position.clamp(0, width - 1)]
+    taken = bits[ids, position.clamp(0, width - 1)]
     return zero_rows_(taken, keep).view(padded.dtype).contiguous()
 
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from .checks import check_batch, check_dense, check_jagged, check_offsets, check_size, checked_bounds
+from .kernels import kernels_for
 from .library import define
-from .rows import take_rows
+from .rows import as_bits, take_rows
 from .sequences import locate
 
 
@@ -23,8 +24,13 @@ def _broadcast_fake(dense: Tensor, offsets: Tensor, lengths: Tensor | None, tota
     return dense.new_empty(total, *dense.shape[1:])
 
 
-def _broadcast(dense: Tensor, offsets: Tensor, lengths: Tensor | None, total: int) -> Tensor:
+def eager_broadcast(dense: Tensor, offsets: Tensor, lengths: Tensor | None, total: int) -> Tensor:
     _check_broadcast(dense, offsets, lengths, total)
+    bits = as_bits(dense)
+    if total > 0 and (kernels := kernels_for(offsets, bits)):
+        repeated = bits.reshape(dense.shape[0], 1, -1).expand(-1, total, -1)
+        rows = kernels.from_padded(repeated, offsets, lengths, total)
+        return rows.view(dense.dtype).view(total, *dense.shape[1:])
     ids, _, inside = locate(offsets, lengths, total)
     return take_rows(dense, ids, inside)
 
@@ -40,7 +46,7 @@ def _broadcast_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 # (B, ...) -> (total, ...): each sequence's entry, repeated for each of its rows.
 broadcast = define(
     "broadcast(Tensor dense, Tensor offsets, Tensor? lengths, SymInt total) -> Tensor",
-    eager=_broadcast,
+    eager=eager_broadcast,
     fake=_broadcast_fake,
     save=_broadcast_save,
     backward=_broadcast_backward,

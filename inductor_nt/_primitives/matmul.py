@@ -11,6 +11,7 @@ from torch import Tensor
 from .._dtypes import accumulator
 from . import reduce_eager
 from .checks import check_dense, check_jagged, checked_bounds
+from .kernels import HALF_OR_SINGLE, kernels_for
 from .library import define
 from .rows import take_rows
 from .sequences import locate
@@ -74,11 +75,12 @@ def _matmul_fake(values: Tensor, dense: Tensor, offsets: Tensor, lengths: Tensor
 
 
 def _matmul(values: Tensor, dense: Tensor, offsets: Tensor, lengths: Tensor | None) -> Tensor:
-    result = _matmul_fake(values, dense, offsets, lengths)
+    shape = _matmul_fake(values, dense, offsets, lengths).shape
+    if kernels := kernels_for(offsets, values, dense, dtypes=HALF_OR_SINGLE):
+        return kernels.matmul(values, dense, offsets, lengths)
     ids, position, inside = locate(offsets, lengths, values.shape[0])
     if values.numel() == 0 or dense.numel() == 0:
-        return result.zero_()
-    del result
+        return values.new_zeros(shape)
     tiles = _Tiles.cut(offsets, lengths, values.shape[0])
     product = _product(tiles.take(values), dense.index_select(0, tiles.owner))
     return take_rows(product.movedim(-2, 1).flatten(0, 1), tiles.first[ids] * tiles.height + position, inside)
@@ -120,6 +122,8 @@ def _contract_fake(left: Tensor, right: Tensor, offsets: Tensor, lengths: Tensor
 
 def _contract(left: Tensor, right: Tensor, offsets: Tensor, lengths: Tensor | None) -> Tensor:
     shape = _contract_fake(left, right, offsets, lengths).shape
+    if kernels := kernels_for(offsets, left, right, dtypes=HALF_OR_SINGLE):
+        return kernels.contract(left, right, offsets, lengths)
     if left.numel() == 0 or math.prod(shape) == 0:
         checked_bounds(offsets, lengths, left.shape[0])
         return left.new_zeros(shape)

@@ -12,10 +12,10 @@ from torch import Tensor
 from .._dtypes import accumulator
 from . import reduce_eager
 from .checks import check_jagged
-from .gather import broadcast
+from .gather import broadcast, eager_broadcast
+from .kernels import kernels_for
 from .library import define
-from .rows import take_rows
-from .sequences import fill_outside, locate
+from .sequences import fill_outside
 
 
 class _Saved(NamedTuple):
@@ -99,6 +99,13 @@ def _eager(
     values: Tensor, offsets: Tensor, lengths: Tensor | None, reduction: str, dtype: torch.dtype
 ) -> Tensor:
     _check(values, offsets, lengths, reduction)
+    if kernels := kernels_for(offsets, values):
+        wide = accumulator(values.dtype)
+        if reduction == "logsumexp":
+            peak, weight = kernels.reduce(values, offsets, lengths, "softmax", wide)
+            return torch.where(peak.isinf(), peak, peak + weight.log()).to(dtype)
+        stored = dtype if dtype == values.dtype else wide
+        return kernels.reduce(values, offsets, lengths, reduction, stored).to(dtype)
     return _REDUCTIONS[reduction].eager(values, offsets, lengths).to(dtype).contiguous()
 
 
@@ -134,10 +141,9 @@ def _ties_fake(values: Tensor, offsets: Tensor, lengths: Tensor | None, largest:
 
 def _ties(values: Tensor, offsets: Tensor, lengths: Tensor | None, largest: bool) -> Tensor:
     peak = _eager(values, offsets, lengths, "amax" if largest else "amin", values.dtype)
-    ids, _, inside = locate(offsets, lengths, values.shape[0])
-    at_peak = (values == take_rows(peak, ids, inside)) | values.isnan()
-    counts = reduce_eager.sum_(at_peak, offsets, lengths).int()
-    return take_rows(counts, ids, inside).mul_(at_peak)
+    at_peak = (values == eager_broadcast(peak, offsets, lengths, values.shape[0])) | values.isnan()
+    counts = _eager(at_peak, offsets, lengths, "sum", torch.int32)
+    return eager_broadcast(counts, offsets, lengths, values.shape[0]).mul_(at_peak)
 
 
 # For an element that is the extreme of its sequence (NaN beats any number): how many are. For the others, 0.

@@ -73,12 +73,6 @@ def logsumexp(values: Tensor, offsets: Tensor, lengths: Tensor | None) -> Tensor
 
 def _extreme(values: Tensor, offsets: Tensor, lengths: Tensor | None, largest: bool) -> Tensor:
     empty = extreme(values.dtype, highest=not largest, finite=True)
-    if values.is_cuda and values.is_floating_point() and values.numel() > 0 and offsets.shape[0] > 1:
-        # Atomics on one address for each row of a sequence are ten times slower.
-        starts, ends = checked_bounds(offsets, lengths, values.shape[0])
-        edges = torch.stack([starts, ends], 1).flatten()
-        peaks = torch.segment_reduce(values, "max" if largest else "min", offsets=edges, unsafe=True)[::2]
-        return peaks.masked_fill(along_rows(starts == ends, peaks), empty)
     return _scatter(values, offsets, lengths, "amax" if largest else "amin", empty)
 
 

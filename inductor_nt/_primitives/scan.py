@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._dtypes import accumulator
 from .checks import check_jagged
+from .kernels import kernels_for
 from .library import define
 from .rows import zero_rows_
 from .sequences import along_rows, locate
@@ -44,6 +45,8 @@ def _fake(values: Tensor, offsets: Tensor, lengths: Tensor | None, reverse: bool
 
 def _eager(values: Tensor, offsets: Tensor, lengths: Tensor | None, reverse: bool) -> Tensor:
     check_jagged(values, offsets, lengths)
+    if kernels := kernels_for(offsets, values):
+        return kernels.cumsum(values, offsets, lengths, reverse)
     ids, _, inside = locate(offsets, lengths, values.shape[0])
     runs, wide = ids.masked_fill_(~inside, -1), values.to(accumulator(values.dtype))
     if reverse:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_offsets, check_size, checked_bounds
+from .kernels import kernels_for
 from .library import define
 
 
@@ -32,6 +33,8 @@ def _fake(offsets: Tensor, lengths: Tensor | None, total: int) -> Tensor:
 def _eager(offsets: Tensor, lengths: Tensor | None, total: int) -> Tensor:
     check_offsets(offsets, lengths, offsets.device)
     check_size("total", total)
+    if total > 0 and (kernels := kernels_for(offsets)):
+        return kernels.row_ids(offsets, lengths, total).long()
     ids, _, inside = locate(offsets, lengths, total)
     return ids.masked_fill_(~inside, -1)
 

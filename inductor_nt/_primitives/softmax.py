@@ -10,6 +10,7 @@ from .._dtypes import accumulator
 from . import reduce_eager
 from .checks import check_jagged
 from .gather import broadcast
+from .kernels import kernels_for
 from .library import define
 from .reduce import segment_reduce
 from .rows import take_rows, zero_rows_
@@ -29,6 +30,8 @@ def _fake(values: Tensor, offsets: Tensor, lengths: Tensor | None, log: bool) ->
 
 def _eager(values: Tensor, offsets: Tensor, lengths: Tensor | None, log: bool) -> Tensor:
     _check(values, offsets, lengths)
+    if kernels := kernels_for(offsets, values):
+        return kernels.softmax(values, offsets, lengths, log)
     ids, _, inside = locate(offsets, lengths, values.shape[0])
     peak = reduce_eager.amax(values, offsets, lengths).to(accumulator(values.dtype))
     shifted = take_rows(-peak, ids, inside).add_(values)

@@ -12,8 +12,9 @@ from ..builder import Node
 from ..registry import Decline
 
 if TYPE_CHECKING:
+    from inductor_nt._segment.folds import Fold
+
     from ..sequences import Sequences
-    from .folds import Fold
     from .operand import Operand
 
 
@@ -30,7 +31,10 @@ class Backend(Protocol):
         """(N,) int32: each row's sequence, or -1."""
 
     def reduce(self, values: Operand, sequences: Sequences, fold: Fold, dtype: torch.dtype) -> Node:
-        """(N, ...) -> (B, ...) of `dtype`, or (2, B, ...) for a paired fold."""
+        """(N, ...) -> (B, ...) of `dtype`, or (2, B, ...) for a paired fold. Trailing dims may be merged."""
+
+    def softmax(self, values: Operand, sequences: Sequences, log: bool) -> Node | None:
+        """(N, ...) -> (N, ...), in memory. None where a fold and a pointwise op do as well."""
 
     def cumsum(self, values: Operand, sequences: Sequences, reverse: bool) -> Node:
         """(N, ...) -> (N, ...)"""

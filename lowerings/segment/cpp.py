@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import torch
 
 from inductor_nt._dtypes import accumulator
+from inductor_nt._segment.folds import Fold
 
 from ..builder import Node, Size, in_memory
 from .cpp_kernel import cpp_kernel
-from .folds import Fold
 from .operand import Operand
 
 if TYPE_CHECKING:
@@ -57,6 +57,13 @@ def reduce(values: Operand, sequences: Sequences, fold: Fold, dtype: torch.dtype
         wide=accumulator(values.dtype),
         # The lowest int64 has no literal.
         empty=f"{empty + 1}LL - 1" if isinstance(empty, int) and empty < 0 else repr(empty),
+    )
+
+
+def softmax(values: Operand, sequences: Sequences, log: bool) -> Node:
+    wide = accumulator(values.dtype)
+    return cpp_kernel(
+        "softmax.cpp.jinja", values.size, values.dtype, sequences, {"values": values}, wide=wide, log=log
     )
 
 

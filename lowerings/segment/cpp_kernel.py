@@ -30,13 +30,16 @@ from torch._inductor.virtualized import V, ops
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 from torch.utils._sympy.symbol import SymT
 
+from inductor_nt._segment.text import templates_beside
+
 from ..builder import Index, Node, Size, Value
 from .extern import GeneratedKernel, contiguous_layout, dependencies
 from .operand import Operand
-from .text import TEMPLATES
 
 if TYPE_CHECKING:
     from ..sequences import Sequences
+
+_TEMPLATES = templates_beside(__file__)
 
 
 def cpp_kernel(
@@ -107,7 +110,7 @@ class _Kernel(CppTemplateKernel):
             "ctype": DTYPE_TO_CPP.__getitem__,
             "kernel_name": self.kernel_name,
         }
-        text = TEMPLATES.get_template(template).render(context)
+        text = _TEMPLATES.get_template(template).render(context)
         return text.replace("<ARGUMENTS>", ", ".join(self.args.cpp_argdefs()[0]))
 
     def value(self, size: Size) -> str:

@@ -13,13 +13,13 @@ from torch._inductor import ir
 from torch.utils._sympy.functions import CeilDiv
 
 from inductor_nt._dtypes import accumulator
+from inductor_nt._segment.folds import FOLDS, Fold
+from inductor_nt._segment.tiling import block, contraction_tiles, slots, tiles
 
-from ..builder import Node, Size, view
+from ..builder import Node, Size, typical
 from ..registry import Decline
-from .folds import FOLDS, Fold
 from .metal_kernel import Launch, metal_kernel
 from .operand import Operand
-from .tiling import block, contraction_tiles, mean_length, slots, tiles
 
 if TYPE_CHECKING:
     from ..sequences import Sequences
@@ -45,7 +45,7 @@ def row_ids(sequences: Sequences) -> Node:
 
 
 def _fold_constants(values: Operand, max_tiles: int) -> dict[str, int]:
-    columns = block(values.width, 1, 32)
+    columns = block(typical(values.width), 1, 32)
     rows = _THREADS // columns
     return {
         "SEQUENCES": 1,
@@ -77,7 +77,7 @@ def _fold_later_tiles(
 
 def _lanes_per_sequence(sequences: Sequences, most: int) -> int:
     """About eight rows of a typical sequence to a thread."""
-    return block(mean_length(sequences) // 8, 1, most)
+    return block(sequences.mean_length // 8, 1, most)
 
 
 def reduce(values: Operand, sequences: Sequences, fold: Fold, dtype: torch.dtype) -> Node:
@@ -87,7 +87,7 @@ def reduce(values: Operand, sequences: Sequences, fold: Fold, dtype: torch.dtype
     rows = _lanes_per_sequence(sequences, constants["ROWS"])
     sharing = constants["ROWS"] // rows  # Short sequences share a threadgroup.
     pair = [2] if fold.paired else []
-    result = metal_kernel(
+    return metal_kernel(
         "fold_sequences.metal.jinja",
         Launch(_THREADS, CeilDiv(sequences.batch, sharing), CeilDiv(values.width, constants["COLUMNS"])),
         [*pair, sequences.batch, values.width],
@@ -97,7 +97,10 @@ def reduce(values: Operand, sequences: Sequences, fold: Fold, dtype: torch.dtype
         {**constants, "SEQUENCES": sharing, "ROWS": rows},
         fold=fold,
     )
-    return view(result, [*pair, sequences.batch, *values.size[1:]])
+
+
+def softmax(values: Operand, sequences: Sequences, log: bool) -> None:
+    """A second form would need timings from a Mac to justify it."""
 
 
 def cumsum(values: Operand, sequences: Sequences, reverse: bool) -> Node:
@@ -124,14 +127,14 @@ def _product_constants(operand: Operand, height: Size, width: Size) -> tuple[int
     """A threadgroup computes DOWN x ACROSS results, PATCH x PATCH to a thread, STEP terms at a time."""
     if operand.dtype == torch.bool:
         raise Decline("there is no matrix product of bool")
-    down, across = block(height, 8, 64), block(width, 8, 64)
+    down, across = block(typical(height), 8, 64), block(typical(width), 8, 64)
     patch = 4 if down * across >= 512 else 2 if down * across >= 128 else 1
     return down * across // patch**2, {"DOWN": down, "ACROSS": across, "PATCH": patch, "STEP": 16}
 
 
 def matmul(values: Operand, dense: Operand, sequences: Sequences) -> Node:
     _, heads, _, width = dense.size
-    threads, constants = _product_constants(values, mean_length(sequences), width)
+    threads, constants = _product_constants(values, sequences.mean_length, width)
     return metal_kernel(
         "matmul.metal.jinja",
         Launch(threads, tiles(sequences, constants["DOWN"]), heads * CeilDiv(width, constants["ACROSS"])),
@@ -146,7 +149,7 @@ def matmul(values: Operand, dense: Operand, sequences: Sequences) -> Node:
 def contract(left: Operand, right: Operand, sequences: Sequences) -> Node:
     (_, heads, depth), width = left.size, right.size[2]
     threads, constants = _product_constants(left, depth, width)
-    constants |= contraction_tiles(depth, width)
+    constants |= contraction_tiles(typical(depth), typical(width))
     blocks = heads * CeilDiv(depth, constants["DOWN"]) * CeilDiv(width, constants["ACROSS"])
 
     def kernel(count: Size, dtype: torch.dtype, **partials: Operand) -> Node:

@@ -15,16 +15,18 @@ from torch._inductor.virtualized import V
 
 from inductor_nt._dtypes import accumulator
 from inductor_nt._primitives.checks import BAD_OFFSETS
+from inductor_nt._segment.text import templates_beside
 
 from ..builder import Node, Size
 from ..registry import Decline
 from .extern import GeneratedKernel, contiguous_layout
 from .metal_scalars import Scalars, expression, literal, report
 from .operand import Operand
-from .text import TEMPLATES
 
 if TYPE_CHECKING:
     from ..sequences import Sequences
+
+_TEMPLATES = templates_beside(__file__)
 
 
 class Launch(NamedTuple):
@@ -100,9 +102,9 @@ class _Kernel:
     def source(self, template: str, context: dict[str, Any]) -> str:
         hooks = {"value": self.value, "pointer": self.pointer, "fetch": self.fetch, "literal": literal}
         context = {**context, **hooks, "report_bad_offsets": report(BAD_OFFSETS)}
-        body = TEMPLATES.get_template(template).render(context)  # First, because it finds the arguments.
+        body = _TEMPLATES.get_template(template).render(context)  # First, because it finds the arguments.
         integers, floats = self._symbols()
-        return TEMPLATES.get_template("kernel.metal.jinja").render(
+        return _TEMPLATES.get_template("kernel.metal.jinja").render(
             context,
             name=template.partition(".")[0],
             headers=sorted(self.headers),

@@ -19,7 +19,7 @@ from torch._inductor.utils import sympy_index_symbol
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from ..builder import Index, Node, Size, Value
+from ..builder import Index, Node, Size, Value, typical
 
 if TYPE_CHECKING:
     from ..sequences import Sequences
@@ -52,6 +52,10 @@ class Operand:
     def width(self) -> Size:
         """The number of elements in a row."""
         return sympy.sympify(math.prod(self.size[1:]))
+
+    @property
+    def typical(self) -> list[int]:
+        return [typical(size) for size in self.size]
 
     def load(self, index: Index, sequence: Size = None) -> Value:
         if self._row_ids is None or sequence is None:

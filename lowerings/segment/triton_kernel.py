@@ -6,7 +6,7 @@ import functools
 import math
 import textwrap
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import sympy
 import torch
@@ -20,34 +20,29 @@ from torch._inductor.virtualized import V, ops
 from torch.utils._ordered_set import OrderedSet
 
 from inductor_nt._primitives.checks import BAD_OFFSETS
+from inductor_nt._segment.text import TRITON
 
 from ..builder import Node, Size, Value
 from .extern import contiguous_layout, dependencies
 from .operand import Operand
-from .text import TEMPLATES
 
 if TYPE_CHECKING:
     from ..sequences import Sequences
 
 
-class Launch(NamedTuple):
-    programs: Size
-    warps: int = 4
-    stages: int = 1
-
-
 def triton_kernel(
     template: str,
-    launch: Launch,
+    programs: Size,
     size: Sequence[Size],
     dtype: torch.dtype,
     sequences: Sequences,
-    operands: dict[str, Operand],
+    operands: dict[str, Operand | Node],
     constants: dict[str, Any],
     fuse_consumers: bool = False,
     **context: Any,
 ) -> Node:
-    """`constants` become ``tl.constexpr``s. `context` and the operands, by name, are for Jinja."""
+    """A `launches.Kernel`."""
+    operands = {name: x if isinstance(x, Operand) else Operand(x) for name, x in operands.items()}
     layout = contiguous_layout(sequences.device, dtype, size)
     buffers, symbols = dependencies(sequences, operands.values())
     # Doubled, because masked lanes count past the end.
@@ -56,19 +51,17 @@ def triton_kernel(
     )
     small = TritonScheduling.can_use_32bit_indexing(reach, buffers)
     constants = {**constants, "INDEX_DTYPE": "tl.int32" if small else "tl.int64"}
-    context = {**context, **operands, "sequences": sequences, "bad_offsets": repr(BAD_OFFSETS)}
+    context = {**context, **constants, **operands, "sequences": sequences, "bad_offsets": repr(BAD_OFFSETS)}
 
     def make_kernel_render(node: Node, hint_override: int | None = None) -> tuple[Any, Callable[[], Any]]:
-        kernel = _Kernel(node, launch, constants)
+        kernel = _Kernel(node, programs, constants)
         hooks = {
             "fetch": kernel.fetch,
             "pointer": kernel.pointer,
             "value": kernel.value,
             "output": kernel.output,
         }
-        return kernel, functools.partial(
-            kernel.render, TEMPLATES.get_template(template), {**context, **hooks}
-        )
+        return kernel, functools.partial(kernel.render, TRITON.get_template(template), {**context, **hooks})
 
     node = ir.TritonTemplateBuffer(layout=layout, inputs=buffers, make_kernel_render=make_kernel_render)
     node.subgraph_inps = symbols
@@ -83,7 +76,7 @@ def _grid(programs: Size, meta: dict[str, Any]) -> tuple[Size, int, int]:
 
 
 class _Kernel(TritonTemplateKernel):
-    def __init__(self, node: Node, launch: Launch, constants: dict[str, Any]) -> None:
+    def __init__(self, node: Node, programs: Size, constants: dict[str, Any]) -> None:
         self._constants = constants
         defines = "".join(f"{name}: tl.constexpr = {value}\n" for name, value in constants.items())
         super().__init__(
@@ -91,11 +84,11 @@ class _Kernel(TritonTemplateKernel):
             input_nodes=(),
             output_node=node,
             defines=defines,
-            num_stages=launch.stages,
-            num_warps=launch.warps,
+            num_stages=constants.get("STAGES", 1),
+            num_warps=constants["WARPS"],
             grid_fn=_grid,
             meta=constants,
-            call_sizes=[launch.programs],
+            call_sizes=[programs],
             epilogue_fn=lambda result: V.ops.to_dtype(result, node.get_dtype(), src_dtype=result.dtype),
         )
 

@@ -1,6 +1,5 @@
 """Run the attention kernels of an absent device on CPU tensors."""
 
-import contextlib
 import functools
 
 import pytest
@@ -23,28 +22,11 @@ def kernels(target, monkeypatch):
 
 
 def emulate_triton(monkeypatch):
-    import triton.language as tl
-    from harness import triton_interpreter
-    from triton.runtime.jit import JITFunction, mangle_type
+    from harness.triton_jit import interpret_launches
 
-    from inductor_nt._attention import tiled, triton_kernels
+    from inductor_nt._attention import tiled
 
-    def run(function, *args, grid, warmup, num_warps=None, num_stages=None, **constants):
-        given = dict(zip(function.arg_names, args))
-        arguments = {name: value for name, value in given.items() if value is not None}
-        kernel = functools.partial(function, **dict.fromkeys(given.keys() - arguments.keys()), **constants)
-        signature = {name: mangle_type(value) for name, value in arguments.items()}
-        triton_interpreter.launch(kernel, (*grid, 1, 1), arguments, signature, function.debug)
-
-    def loop(*bounds):
-        """Triton 3.6 turns a loop's bounds into integers in a way that NumPy 2.4 refuses."""
-        return range(
-            *(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds)
-        )
-
-    monkeypatch.setattr(JITFunction, "run", run)
-    monkeypatch.setattr(triton_kernels, "range", loop, raising=False)
-    monkeypatch.setattr(tiled, "_current", lambda device: contextlib.nullcontext())
+    interpret_launches(monkeypatch)
     return tiled
 
 

@@ -1,15 +1,11 @@
 """The Triton kernels compile for real GPUs, which the interpreter does not show."""
 
-import contextlib
 import re
 from pathlib import Path
 
 import pytest
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
+from harness.triton_jit import compile_launches
 
 from inductor_nt._attention import attention, primitive, tiled, triton_kernels
 
@@ -21,30 +17,8 @@ SHARED_BYTES = {86: 99 * 1024, 90: 227 * 1024}
 
 def build(monkeypatch, capability, dtype, width, layout, **options):
     """Compile, with the arguments of a real launch, each kernel that a forward and backward pass starts."""
-    built = {}
-
-    def run(function, *args, grid, warmup, num_warps=4, num_stages=1, **constants):
-        given = dict(zip(function.arg_names, args))
-        constants |= {name: None for name, value in given.items() if value is None}
-        signature = {
-            name: "constexpr" if name in constants else mangle_type(given[name])
-            for name in function.arg_names
-        }
-        aligned = {
-            (index,): [["tt.divisibility", 16]]
-            for index, (name, value) in enumerate(given.items())
-            if name not in function.do_not_specialize
-            and (isinstance(value, torch.Tensor) or (isinstance(value, int) and value % 16 == 0))
-        }
-        built[function.__name__] = triton.compile(
-            ASTSource(function, signature, constants, aligned),
-            target=GPUTarget("cuda", capability, 32),
-            options={"num_warps": num_warps, "num_stages": num_stages, "debug": bool(function.debug)},
-        )
-
-    monkeypatch.setattr(JITFunction, "run", run)
+    built = compile_launches(monkeypatch, capability)
     monkeypatch.setattr(primitive, "_backend", lambda *_: tiled)
-    monkeypatch.setattr(tiled, "_current", lambda device: contextlib.nullcontext())
     monkeypatch.setattr(tiled, "_nvidia_capability", lambda device: divmod(capability, 10))
     query, key = layout.values(2, width, dtype=dtype), layout.values(1, width, dtype=dtype)
     offsets, lengths = layout.tensors("cpu")

@@ -6,48 +6,8 @@ import torch
 from inductor_nt import ops
 
 from .batches import Form, assert_matches, exact, random
-from .op_table import highest, lowest
-
-reverse_cumsum = torch.ops.inductor_nt.segment_cumsum
-
-# name -> (the op, the same on one sequence, whether its result has a row per row)
-FOLDS = {
-    "sum": (ops.sum, lambda s: s.sum(0), False),
-    "amin": (ops.amin, lambda s: s.amin(0) if len(s) else None, False),
-    "argmax": (ops.argmax, lambda s: s.argmax(0) if len(s) else s.sum(0).long(), False),
-    "logsumexp": (ops.logsumexp, lambda s: s.logsumexp(0), False),
-    "softmax": (ops.softmax, lambda s: s.softmax(0), True),
-    "cumsum": (ops.cumsum, lambda s: s.cumsum(0), True),
-    "reverse cumsum": (
-        lambda v, o, lengths: reverse_cumsum(v, o, lengths, True),
-        lambda s: s.flip(0).cumsum(0).flip(0),
-        True,
-    ),
-    "row ids": (
-        lambda v, o, lengths: ops.positions(o, v.shape[0], lengths=lengths),
-        lambda s: torch.arange(len(s)),
-        True,
-    ),
-}
-
-
-def check_folds(names, form, values, compiled):
-    results = compiled(values, *form.layout(values.device))
-    for name, got in zip(names, results, strict=True):
-        _, one, per_row = FOLDS[name]
-        parts = [one(rows) for rows in form.split(exact(values))]
-        if per_row:
-            want = form.join(parts, parts[0])
-        else:
-            empty = torch.full(got.shape[1:], highest(values.dtype), dtype=exact(values).dtype)
-            want = torch.stack([empty if part is None else part for part in parts])
-        assert_matches(got, want, values.dtype if got.is_floating_point() else None, f"{name} of {form}")
-
-
-def run_folds(names):
-    return lambda values, offsets, lengths: [
-        FOLDS[name][0](values, offsets, lengths=lengths) for name in names
-    ]
+from .kernel_checks import FOLDS, check_folds, check_products, nan_infinities_and_ties, products, run_folds
+from .op_table import lowest
 
 
 @pytest.mark.parametrize("trailing", [(3,), (2, 35)], ids=str)
@@ -60,6 +20,27 @@ def test_sequences_of_several_tiles(trailing, target):
         check_folds(FOLDS, form, form.values(device=target.device) / 4, compiled)
     assert len(target.sources) == 1
     assert target.fallbacks() == target.host_syncs() == []
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_softmax_of_a_producer_with_and_without_a_consumer(dtype, target):
+    """A result that is returned has a kernel of its own. One that is only read is never stored."""
+    form = Form(sizes=(3, 0, 1100, 40), trailing=(20,), holes=True, margins=True)
+    x, q = form.values(dtype, target.device), random((4, 20), dtype, target.device)
+
+    def both(x, q, offsets, lengths):
+        scores = x + ops.broadcast(q, offsets, x.shape[0], lengths=lengths)
+        weights = ops.softmax(-scores, offsets, lengths=lengths)
+        return ops.softmax(scores, offsets, lengths=lengths), ops.amax(weights, offsets, lengths=lengths)
+
+    weights, peaks = target.compile(both)(x, q, *form.layout(target.device))
+    scores = [rows + row for rows, row in zip(form.split(exact(x)), exact(q))]
+    sizes = torch.tensor(form.sizes)  # Weights near 1 / size would pass any absolute tolerance.
+    scaled = [rows.softmax(0) * len(rows) for rows in scores]
+    assert_matches(weights.cpu() * form.join([*sizes], sizes)[:, None], form.join(scaled, scaled[0]))
+    for b in (0, 2, 3):
+        assert_matches(peaks[b] * form.sizes[b], (-scores[b]).softmax(0).amax(0) * form.sizes[b])
+    assert [buffer.shape for buffer in target.allocations()].count(x.shape) == 1
 
 
 def test_a_single_sequence(target):
@@ -78,15 +59,7 @@ def test_a_result_of_one_element_with_a_fused_consumer(target):
 
 
 def test_nan_infinities_and_ties(target):
-    form = Form(sizes=(3, 0, 300, 2), trailing=(9,))
-    values = form.values().round()
-    values[0, 0], values[290, 0], values[[5, 280], 1], values[7, 2] = (
-        torch.nan,
-        torch.nan,
-        torch.inf,
-        -torch.inf,
-    )
-    values[:, 3], values[3:280, 4], values[:, 5], values[6, 1] = -torch.inf, -torch.inf, -1e9, torch.nan
+    form, values = nan_infinities_and_ties(long=600)
     check_folds(FOLDS, form, values.to(target.device), target.compile(run_folds(FOLDS)))
 
 
@@ -142,22 +115,10 @@ def test_ties_in_a_rounded_producer_share_the_gradient(target):
     ids=str,
 )
 def test_products(dtype, heads, depth, width, target):
-    def products(x, w, y, offsets, lengths):
-        return ops.matmul(x, w, offsets, lengths=lengths), ops.contract(x, y, offsets, lengths=lengths)
-
     compiled = target.compile(products, dynamic=True)
     for sizes in [(3, 0, 1100, 5), (2, 9) * 5]:
         form = Form(sizes, holes=dtype == torch.float32, margins=True)
-        x, y = (form.values(dtype, target.device, (*heads, size)) / 4 for size in (depth, width))
-        w = random((len(sizes), *heads, width, depth), dtype, target.device).mT
-        product, contraction = compiled(x, w, y, *form.layout(target.device))
-        lefts, rights = form.split(exact(x)), form.split(exact(y))
-        parts = [torch.einsum("n...k,...ke->n...e", rows, matrix) for rows, matrix in zip(lefts, exact(w))]
-        assert_matches(product, form.join(parts, parts[0]))
-        assert_matches(
-            contraction,
-            torch.stack([torch.einsum("n...k,n...e->...ke", *pair) for pair in zip(lefts, rights)]),
-        )
+        check_products(compiled, form, dtype, target.device, heads, depth, width)
     assert len(target.sources) == 1
     assert target.fallbacks() == []
 

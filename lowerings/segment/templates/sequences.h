@@ -1,4 +1,4 @@
-// Reading the offsets, and sharing out the work. The package's docstring explains slots, spans and tiles.
+// Reading the offsets, and sharing out the work. inductor_nt._segment explains slots, spans and tiles.
 #ifndef INDUCTOR_NT_SEQUENCES
 #define INDUCTOR_NT_SEQUENCES
 #include <ATen/cpu/vec/vec.h>

@@ -1,0 +1,75 @@
+"""Stand-ins for launching a ``triton.jit`` function from eager code, on a machine with no GPU."""
+
+import contextlib
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+from inductor_nt import _triton
+
+from . import triton_interpreter
+
+_OPTIONS = ("num_warps", "num_stages", "sanitize_overflow")
+
+
+def _replace_launches(monkeypatch, launch):
+    def run(function, *args, grid, warmup, **constants):
+        options = {name: constants.pop(name) for name in _OPTIONS if name in constants}
+        given = dict(zip(function.arg_names, args))
+        constants |= {name: None for name, value in given.items() if value is None}
+        arguments = {name: value for name, value in given.items() if value is not None}
+        launch(function, grid, arguments, constants, options)
+
+    monkeypatch.setattr(JITFunction, "run", run)
+    monkeypatch.setattr(_triton, "launching_on", lambda device: contextlib.nullcontext())
+
+
+def _loop(*bounds):
+    """Triton 3.6 turns a loop's bounds into integers in a way that NumPy 2.4 refuses."""
+    return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
+
+
+def interpret_launches(monkeypatch):
+    """Kernels run on CPU tensors. Returns a list that collects their names."""
+    names = []
+
+    def launch(function, grid, arguments, constants, options):
+        names.append(function.__name__)
+        monkeypatch.setitem(function.fn.__globals__, "range", _loop)
+        signature = {name: mangle_type(value) for name, value in arguments.items()}
+        kernel = functools.partial(function, **constants)
+        triton_interpreter.launch(kernel, (*grid, 1, 1), arguments, signature, function.debug)
+
+    _replace_launches(monkeypatch, launch)
+    return names
+
+
+def compile_launches(monkeypatch, capability):
+    """Kernels are compiled for an NVIDIA GPU, specialised as in a real launch, and do not run."""
+    built = {}
+
+    def launch(function, grid, arguments, constants, options):
+        special = {name: value for name, value in arguments.items() if name not in function.do_not_specialize}
+        constants |= {name: 1 for name, value in special.items() if isinstance(value, int) and value == 1}
+        signature = {
+            name: "constexpr" if name in constants else mangle_type(arguments[name])
+            for name in function.arg_names
+        }
+        aligned = {
+            (function.arg_names.index(name),): [["tt.divisibility", 16]]
+            for name, value in special.items()
+            if isinstance(value, torch.Tensor) or (isinstance(value, int) and value % 16 == 0)
+        }
+        built[function.__name__] = triton.compile(
+            ASTSource(function, signature, constants, aligned),
+            target=GPUTarget("cuda", capability, 32),
+            options={**options, "debug": bool(function.debug)},
+        )
+
+    _replace_launches(monkeypatch, launch)
+    return built
