@@ -12,6 +12,7 @@ _FEATURES: dict[str, str] = {
     "jagged gathers": ".gathers",
     "ragged reductions": ".reductions",
     "jagged matmul": ".products",
+    "attention kernels in the graph": ".attention",
     "constants in NJT gradients": ".njt_scalars",
     "removal of padding": ".unpad",
     "launch tuning": ".launch_hints",

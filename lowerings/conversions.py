@@ -49,16 +49,18 @@ def to_padded(values: Node, offsets: Node, lengths: Node | None, width: Size, pa
         return full(values, size, 0)
     if not isinstance(padding, sympy.Expr) and not is_empty(total) and _is_plain_cpu_copy(values):
         return cpp.copy(values, size, sequences, _bits(padding, dtype))
-    bounds, load = sequences.checked_bounds(), values.make_loader()
+    bounds, load = sequences.given_bounds(), values.make_loader()
 
     def body(index: Index) -> Value:
         sequence, position, *rest = index
-        start, end = bounds(sequence)
+        valid, start, end = bounds(sequence)
         if is_empty(total):
             return scalar(padding, dtype)
         row = ops.add(start, scalar(position))
         source = as_index(row, total)
-        return load_if(ops.lt(row, end), lambda: load([source, *rest]), padding, dtype)
+        return load_if(
+            ops.logical_and(valid, ops.lt(row, end)), lambda: load([source, *rest]), padding, dtype
+        )
 
     return pointwise(values, size, body)
 

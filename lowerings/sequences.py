@@ -99,12 +99,22 @@ class Sequences:
 
     def checked_bounds(self) -> Callable[[Size], tuple[Value, Value]]:
         """For a kernel body: sequence -> (its first row, the row after its last), both 0 if they are bad."""
+        given = self.given_bounds()
+
+        def bounds(sequence: Size) -> tuple[Value, Value]:
+            valid, start, end = given(sequence)
+            return ops.where(valid, start, scalar(0)), ops.where(valid, end, scalar(0))
+
+        return bounds
+
+    def given_bounds(self) -> Callable[[Size], tuple[Value, Value, Value]]:
+        """The same, but sequence -> (whether they are good, the two rows as they were given)."""
         # An exception inside an OpenMP region ends the process, so the CPU checks in a call of its own.
         in_kernel = self.device.type != "cpu"
         if not in_kernel:
             self._once("check", lambda: backend_for(self.device).check(self))
 
-        def bounds(sequence: Size) -> tuple[Value, Value]:
+        def bounds(sequence: Size) -> tuple[Value, Value, Value]:
             zero, total = scalar(0), scalar(self.total)
 
             def read(load: Callable[[Index], Value], at: Size) -> Value:
@@ -123,6 +133,6 @@ class Sequences:
             valid = ops.logical_and(valid, ops.le(start, end))
             if in_kernel:
                 ops.device_assert_async(valid, BAD_OFFSETS)
-            return ops.where(valid, start, zero), ops.where(valid, end, zero)
+            return valid, start, end
 
         return bounds

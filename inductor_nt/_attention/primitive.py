@@ -23,9 +23,9 @@ _OPTIONS = (
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Kernels count rows, and elements within a tile, in 32 bits.
 _MOST_ROWS = 2**31 - 2**10
-_MOST_ROW_STRIDE = 2**23
+MOST_ROW_STRIDE = 2**23
 # A wider head does not fit a GPU's shared memory, even in the smallest tiles.
-_MOST_HEAD_BYTES = 1024
+MOST_HEAD_BYTES = 1024
 
 
 def _forward(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
@@ -70,14 +70,14 @@ def _is_trivial(problem: Problem, query: Tensor, key: Tensor, value: Tensor) -> 
 
 
 def _readable(x: Tensor) -> Tensor:
-    if x.stride(2) == 1 and x.stride(0) <= _MOST_ROW_STRIDE:
+    if x.stride(2) == 1 and x.stride(0) <= MOST_ROW_STRIDE:
         return x
     return x.clone(memory_format=torch.contiguous_format)
 
 
 def _backend(problem: Problem, query: Tensor, key: Tensor, value: Tensor) -> Any:
     device = query.device.type
-    if device == "cpu" or max(query.shape[2], value.shape[2]) * query.element_size() > _MOST_HEAD_BYTES:
+    if device == "cpu" or max(query.shape[2], value.shape[2]) * query.element_size() > MOST_HEAD_BYTES:
         return _load("grouped")
     if device == "mps":
         return _load("metal")

@@ -1,9 +1,6 @@
-"""The back end for CUDA and XPU: picks tile sizes and launches the Triton kernels."""
+"""The back end for CUDA and XPU: launches the Triton kernels in eager mode."""
 
 from __future__ import annotations
-
-import functools
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,35 +10,7 @@ from .. import _triton
 from . import dropout
 from . import triton_kernels as kernels
 from .problem import Gradients, Problem, empty_gradients, empty_results
-
-
-class Tiling(NamedTuple):
-    TILE: int  # Rows that a program owns.
-    STEP: int  # Rows of the other side in one turn of its loop.
-    num_warps: int
-    num_stages: int
-
-
-_KERNELS = ("forward", "backward_queries", "backward_keys")
-_SHORT = 32
-_SMALLEST = Tiling(16, 16, 4, 1)
-
-# Bytes per element -> the widest head -> a tiling for each kernel. Rows up to a width of 128, in 2 and 4
-# bytes, are the fastest found on an H100. All fit the 99 KB of shared memory of smaller cards.
-_TILINGS = {
-    2: {
-        64: [Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 2)],
-        128: [Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2)],
-        256: [Tiling(64, 32, 4, 2), Tiling(32, 32, 4, 2), Tiling(32, 32, 4, 2)],
-        512: [Tiling(16, 16, 4, 2)] * 3,
-    },
-    4: {
-        64: [Tiling(32, 32, 2, 1)] * 3,
-        128: [Tiling(32, 32, 4, 2)] * 3,
-        256: [_SMALLEST] * 3,
-    },
-    8: {128: [_SMALLEST] * 3},
-}
+from .tilings import SMALLEST, Tiling, choose, precision
 
 
 def forward(problem: Problem, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -130,37 +99,13 @@ def _launch(
             WIDTH=query.shape[2],
             VALUE_WIDTH=value.shape[2],
             CAUSAL=problem.causal,
-            PRECISION=_precision(query.device, query.dtype),
+            PRECISION=precision(query.device, query.dtype),
             **tiling._asdict(),
         )
 
     with _triton.launching_on(query.device):
         try:
-            start(
-                _tiling(name, query, value, owned.shape[0] // problem.batch, other.shape[0] // problem.batch)
-            )
+            means = owned.shape[0] // problem.batch, other.shape[0] // problem.batch
+            start(choose(name, max(query.shape[2], value.shape[2]), query.element_size(), *means))
         except OutOfResources:  # A card with less shared memory than the table assumes.
-            start(_SMALLEST)
-
-
-def _tiling(name: str, query: Tensor, value: Tensor, mean_owned: int, mean_other: int) -> Tiling:
-    width = max(query.shape[2], value.shape[2])
-    rows = _TILINGS[query.element_size()]
-    tiling = rows[min(widest for widest in rows if widest >= width)][_KERNELS.index(name)]
-    # Short sequences would leave most of a large tile empty.
-    if max(mean_owned, mean_other) <= _SHORT:
-        return Tiling(16, 16, 1 if width * query.element_size() <= 128 else 4, 1)
-    if mean_owned <= _SHORT // 2:
-        return tiling._replace(TILE=16)
-    return tiling._replace(STEP=16) if mean_other <= _SHORT // 2 else tiling
-
-
-def _precision(device: torch.device, dtype: torch.dtype) -> str:
-    """Three TF32 products are as accurate as one in float32, and NVIDIA's matrix units have only TF32."""
-    return "tf32x3" if dtype == torch.float32 and _nvidia_capability(device) >= (8, 0) else "ieee"
-
-
-@functools.cache
-def _nvidia_capability(device: torch.device) -> tuple[int, int]:
-    is_nvidia = device.type == "cuda" and torch.version.hip is None
-    return torch.cuda.get_device_capability(device) if is_nvidia else (0, 0)
+            start(SMALLEST)

@@ -1,7 +1,7 @@
-"""Quick answers to questions about an NJT's shape.
+"""Quick answers to questions about an NJT's shape, and quick views of its values.
 
-The guards and wrappers around one compiled call ask about thirty. Torch 2.11 takes each through
-``__torch_function__``, the dispatcher, ``__torch_dispatch__`` and a schema check.
+Every eager op takes two such views. The guards and wrappers of a compiled call ask about thirty questions.
+Torch 2.11 takes each through ``__torch_function__``, the dispatcher, ``__torch_dispatch__`` and a schema check.
 """
 
 from __future__ import annotations
@@ -50,11 +50,28 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     },
 }
 
-_ATEN: dict[Any, Callable[[Any], Any]] = {
+
+def _view(
+    values: Tensor,
+    offsets: Tensor,
+    dummy: Tensor,
+    lengths: Tensor | None = None,
+    ragged_idx: int = 1,
+    min_seqlen: Tensor | None = None,
+    max_seqlen: Tensor | None = None,
+) -> Tensor:
+    hints = {"min_seqlen": min_seqlen, "max_seqlen": max_seqlen}
+    cache = {name: hint for name, hint in hints.items() if hint is not None}
+    return NestedTensor(values, offsets, lengths=lengths, _ragged_idx=ragged_idx, _metadata_cache=cache)
+
+
+_ATEN: dict[Any, Callable[..., Any]] = {
     aten.sym_size.default: lambda x: x._size,
     aten.sym_stride.default: lambda x: x._strides,
     aten.dim.default: lambda x: len(x._size),
     torch.ops.prim.layout.default: lambda x: torch.jagged,
+    aten._nested_get_values.default: lambda x: x._values.detach(),
+    aten._nested_view_from_jagged.default: _view,
 }
 
 

@@ -27,7 +27,7 @@ def reduce(sequences: Layout, values: Rows, fold: Fold, **_: object) -> Blocks:
 def softmax(sequences: Layout, values: Rows, **_: object) -> Blocks:
     """A tile is read twice. Narrow blocks with many rows keep all tiles in flight within the L2 cache."""
     columns = block(_width(values), 1, 64)
-    rows = block(math.ceil(sequences.mean_length / 4), 1, min(1024 // columns, 256))
+    rows = block(math.ceil(sequences.mean_length / 4), max(64 // columns, 1), min(1024 // columns, 256))
     warps = block(rows * columns // 256, 1, 4)
     return {"ROWS": rows, "COLUMNS": columns, "TILE": max(512, 8 * rows), "UNROLL": 4, "WARPS": warps}
 

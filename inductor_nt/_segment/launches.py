@@ -67,7 +67,7 @@ def _fold_slots(
     kernel: Kernel, constants: dict[str, Any], sequences: Layout, values: Rows, fold: Fold, takes: str
 ) -> Any:
     """A partial result for each slot. The template says which rows a slot `takes`."""
-    count = slots(sequences, constants["TILE"])
+    count = slots(sequences, constants["TILE"]) * (2 if takes == "all" else 1)
     return kernel(
         "fold_tiles.triton.jinja",
         count * ceil_div(values.width, constants["COLUMNS"]),
@@ -109,11 +109,10 @@ def softmax(kernel: Kernel, blocks: Blocks, sequences: Layout, values: Rows, log
     fold = FOLDS["softmax"]
     # Each tile folds the partial results of its whole sequence, so there must not be many.
     constants = _fold_constants(values, blocks, max_tiles=1024)
-    tall = {**default_blocks.reduce(sequences, values, fold), "TILE": blocks["TILE"]}
-    partials = _fold_slots(kernel, {**constants, **tall}, sequences, values, fold, "all")
+    partials = _fold_slots(kernel, constants, sequences, values, fold, "all")
     return kernel(
         "softmax.triton.jinja",
-        tiles(sequences, blocks["TILE"]) * ceil_div(values.width, blocks["COLUMNS"]),
+        (tiles(sequences, blocks["TILE"]) + 1) * ceil_div(values.width, blocks["COLUMNS"]),
         values.size,
         values.dtype,
         sequences,

@@ -39,12 +39,15 @@ def triton_kernel(
     operands: dict[str, Operand | Node],
     constants: dict[str, Any],
     fuse_consumers: bool = False,
+    reads: Sequence[Node] = (),
+    writes: Sequence[Node] = (),
     **context: Any,
 ) -> Node:
-    """A `launches.Kernel`."""
+    """A `launches.Kernel`. `reads` and `writes` are further buffers, which the template takes by pointer."""
     operands = {name: x if isinstance(x, Operand) else Operand(x) for name, x in operands.items()}
     layout = contiguous_layout(sequences.device, dtype, size)
     buffers, symbols = dependencies(sequences, operands.values())
+    buffers += [*reads, *writes]
     # Doubled, because masked lanes count past the end.
     reach = 2 * sympy.Max(
         sequences.total, sequences.batch, math.prod(size), *(math.prod(x.size) for x in operands.values())
@@ -59,11 +62,12 @@ def triton_kernel(
             "fetch": kernel.fetch,
             "pointer": kernel.pointer,
             "value": kernel.value,
+            "text": kernel.text,
             "output": kernel.output,
         }
         return kernel, functools.partial(kernel.render, TRITON.get_template(template), {**context, **hooks})
 
-    node = ir.TritonTemplateBuffer(layout=layout, inputs=buffers, make_kernel_render=make_kernel_render)
+    node = ir.TritonTemplateBuffer(layout, buffers, make_kernel_render, mutated_inputs=list(writes) or None)
     node.subgraph_inps = symbols
     if not fuse_consumers:
         V.graph.no_fuse_buffer_names.add(node.get_name())

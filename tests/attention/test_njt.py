@@ -5,12 +5,14 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import DeviceAssertion, Target
 from torch.nested import nested_tensor_from_jagged
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import inductor_nt
+from inductor_nt._attention import dropout
 
 from .oracle import Layout, assert_same, loop
 
@@ -129,6 +131,48 @@ def test_compiles_once_for_all_batches(target):
         check(compiled, *inputs, is_causal=True, enable_gqa=True, scale=0.3)
     assert target.fallbacks() == ["inductor_nt.attention.default", "inductor_nt.attention_backward.default"]
     assert target.host_syncs() == []
+
+
+@pytest.mark.targets("cuda")
+@pytest.mark.parametrize("dtype, dropout_p", [(torch.float32, 0.0), (torch.bfloat16, 0.25)], ids=str)
+def test_kernels_join_the_graph_when_heads_are_static(dtype, dropout_p, target, monkeypatch):
+    """Queries, keys and values are strided views, and the gradient of the result has a producer."""
+    seed = torch.tensor([5, 9], dtype=torch.int32, device=target.device)
+    monkeypatch.setattr(dropout, "new_seed", lambda device: seed)
+
+    def function(x, y, offsets, key_offsets, key_lengths):
+        layout = {"key_offsets": key_offsets, "key_lengths": key_lengths}
+        options = {"is_causal": True, "dropout_p": dropout_p}
+        return -inductor_nt.ops.attention(x[:, 1:], y[..., :16], y[..., 16:], offsets, **layout, **options)
+
+    def kept(rows, count):
+        positions = torch.arange(rows.start, rows.stop)[None]
+        return dropout.weights(seed.cpu(), dropout_p, positions, 4, count, torch.float64)[0]
+
+    compiled = target.compile(function)
+    for sizes, key_sizes in [([3, 0, 40], [9, 4, 21]), ([2, 7, 1, 5], [0, 33, 2, 3])]:
+        queries, keys = Layout(sizes, before=1, after=2), Layout(key_sizes, gap=1)
+        x, y = (
+            queries.values(5, 16, dtype=dtype, device=target.device),
+            keys.values(2, 24, dtype=dtype, device=target.device),
+        )
+        inputs = x, y, queries.tensors(target.device)[0], *keys.tensors(target.device)
+        for tensor in inputs:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        want = -loop(x[:, 1:], y[..., :16], y[..., 16:], queries, keys, is_causal=True, kept=kept)
+        assert_same(compiled(*inputs), want, [x, y])
+    assert len(target.sources) == 2
+    assert target.fallbacks() == target.host_syncs() == []
+
+
+@pytest.mark.targets("cuda")
+def test_kernels_in_the_graph_check_the_offsets(target):
+    x = torch.randn(9, 1, 16)
+    compiled = Target(target.name, emulated=True).compile(
+        lambda x, offsets: inductor_nt.ops.attention(x, x, x, offsets)
+    )
+    with pytest.raises(DeviceAssertion, match="offsets"):
+        compiled(x, torch.tensor([0, 7, 3, 10**9]))
 
 
 def test_plain_tensors_compile(device):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from harness.triton_jit import compile_launches
 
-from inductor_nt._attention import attention, primitive, tiled, triton_kernels
+from inductor_nt._attention import attention, primitive, tiled, tilings, triton_kernels
 
 from .oracle import Layout
 
@@ -19,7 +19,7 @@ def build(monkeypatch, capability, dtype, width, layout, **options):
     """Compile, with the arguments of a real launch, each kernel that a forward and backward pass starts."""
     built = compile_launches(monkeypatch, capability)
     monkeypatch.setattr(primitive, "_backend", lambda *_: tiled)
-    monkeypatch.setattr(tiled, "_nvidia_capability", lambda device: divmod(capability, 10))
+    monkeypatch.setattr(tilings, "nvidia_capability", lambda device: divmod(capability, 10))
     query, key = layout.values(2, width, dtype=dtype), layout.values(1, width, dtype=dtype)
     offsets, lengths = layout.tensors("cpu")
     attention(query, key, key, offsets, lengths=lengths, **options).sum().backward()
