@@ -14,6 +14,7 @@ _FEATURES: dict[str, str] = {
     "jagged matmul": ".products",
     "attention kernels in the graph": ".attention",
     "constants in NJT gradients": ".njt_scalars",
+    "NJT inputs for cpp_wrapper": ".nested_ints",
     "removal of padding": ".unpad",
     "launch tuning": ".launch_hints",
     "recomputation of jagged gathers": ".recompute",

@@ -1,4 +1,9 @@
+import gc
+import os
 import sys
+
+# Before torch loads. A thread that spins while it waits would take its core from another worker.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 import torch
@@ -37,6 +42,12 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
     items[:] = filter(is_chosen, items)
+
+
+def pytest_collection_finish():
+    """Compiling makes many objects, and each full collection would walk all of torch again."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 def pytest_runtest_setup(item):

@@ -126,6 +126,7 @@ print(json.dumps(["Sequences sequences" in code, counters["inductor"]["fxgraph_c
 
 def test_one_cache_folder_never_mixes_plugin_stock_or_versions(tmp_path):
     cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    cache["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # Or each process would first try out every instruction set.
     stock = {**cache, "INDUCTOR_NT_DISABLE": "1"}
     assert run(CACHED, **stock)[0] == [False, 0]
     assert run(CACHED, **cache)[0] == [True, 0]

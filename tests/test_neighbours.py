@@ -44,13 +44,18 @@ def test_compile_options(options, device):
 
 
 def test_cpp_wrapper(device):
-    """Torch's C++ wrapper cannot take an NJT as an input, so the graph builds its own."""
-
     @torch.compile(fullgraph=True, options={"cpp_wrapper": True})
-    def from_parts(values, offsets, query):
-        return attend(torch.nested.nested_tensor_from_jagged(values, offsets), query)
+    def model(x, query):
+        doubled = x * 2
+        return attend(x, query), doubled, doubled.shape[1]
 
-    check_attend(lambda x, query: from_parts(x.values(), x.offsets(), query), device, train=False)
+    def pooled(x, query):
+        result, doubled, size = model(x, query)
+        assert doubled.shape[1] == size == x.shape[1]
+        assert torch.equal(doubled.values(), x.values() * 2)
+        return result
+
+    check_attend(pooled, device)
 
 
 def test_inference_mode(device):

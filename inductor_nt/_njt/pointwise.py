@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nested._internal import ops as stock
+from torch.nested._internal.nested_tensor import NestedTensor
 
 from .._patches import Patches
 from .dispatch import on_install, overrides
@@ -18,7 +19,7 @@ from .operands import conform, is_per_row, same_rows
 _WITH_IN_PLACE = """add sub subtract mul multiply div divide true_divide floor_divide remainder fmod pow
     float_power atan2 hypot copysign xlogy eq ne lt le gt ge logical_and logical_or logical_xor bitwise_and
     bitwise_or bitwise_xor""".split()  # noqa: SIM905
-_OTHERS = """maximum minimum fmax fmin logaddexp rsub __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__
+_OTHERS = """maximum minimum fmax fmin logaddexp clamp_min clamp_max rsub __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__
     __truediv__ __rtruediv__ __floordiv__ __mod__ __pow__ __rpow__ __and__ __or__ __xor__ __eq__ __ne__ __lt__
     __le__ __gt__ __ge__""".split()  # noqa: SIM905
 # Stock has no gradient for these, or only takes some mixes of NJTs, dense tensors and numbers.
@@ -106,8 +107,17 @@ def _broadcast_without_padding(patches: Patches) -> None:
     def binary(func: Callable[..., Tensor], a: Any, b: Any, *args: Any, **kwargs: Any) -> Tensor:
         like, other = (a, b) if is_njt(a) else (b, a)
         if is_njt(like) and not is_njt(other) and not _too_many_dims([other], like):
-            other = _as_njt(other, like, Jagged.of(like)) if not _stock_lines_up([other], like) else other
+            other = _as_njt(other, like, Jagged.of(like))
             a, b = (like, other) if like is a else (other, like)
+        if (
+            is_njt(a)
+            and is_njt(b)
+            and a._ragged_idx == b._ragged_idx > 1
+            and a.dim() == b.dim()
+            and same_rows(a, b)
+        ):
+            # Stock wants the dims before the ragged one equal, where they need only broadcast.
+            return NestedTensor(func(a._values, b._values, *args, **kwargs), **stock.extract_kwargs(a))
         return stock_binary(func, a, b, *args, **kwargs)
 
     patches.set_attribute(stock, "jagged_binary_pointwise", binary)

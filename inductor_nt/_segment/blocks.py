@@ -15,13 +15,26 @@ def _width(values: Rows) -> int:
 
 
 def reduce(sequences: Layout, values: Rows, fold: Fold, **_: object) -> Blocks:
-    """A thread has 8 elements of a block, and a pass loads UNROLL blocks, each a copy of the producer."""
-    # More rows to a block mean fewer passes, but each row of a paired fold costs an exp at the end.
-    columns = block(_width(values), 1, 128 if fold.paired else 64)
-    rows = min(1024 // columns, 256)
+    """A thread has 8 elements of a block, and a pass loads UNROLL blocks, each a copy of the producer.
+
+    With several STAGES, the next passes are loaded into shared memory meanwhile.
+    """
+    width = _width(values)
+    # A paired fold is bound by arithmetic, and each row of its block costs an exp at the end.
+    warps = 2 if fold.paired and width >= 64 else 4
+    columns = block(width, 1, 64)
+    rows = min(256 * warps // columns, 256)
     # Wide rows give enough programs without cutting sequences finely.
-    tile = max(512 if _width(values) >= 512 else 256, 8 * rows)
-    return {"ROWS": rows, "COLUMNS": columns, "TILE": tile, "UNROLL": 4, "WARPS": 4}
+    tile = max(512 if width >= 512 else 256, 8 * rows)
+    unroll, stages = (2, 3) if not fold.paired and columns >= 16 and sequences.mean_length >= 64 else (4, 1)
+    return {
+        "ROWS": rows,
+        "COLUMNS": columns,
+        "TILE": tile,
+        "UNROLL": unroll,
+        "WARPS": warps,
+        "STAGES": stages,
+    }
 
 
 def softmax(sequences: Layout, values: Rows, **_: object) -> Blocks:
@@ -29,7 +42,8 @@ def softmax(sequences: Layout, values: Rows, **_: object) -> Blocks:
     columns = block(_width(values), 1, 64)
     rows = block(math.ceil(sequences.mean_length / 4), max(64 // columns, 1), min(1024 // columns, 256))
     warps = block(rows * columns // 256, 1, 4)
-    return {"ROWS": rows, "COLUMNS": columns, "TILE": max(512, 8 * rows), "UNROLL": 4, "WARPS": warps}
+    tile, stages = max(512, 8 * rows), 3 if rows * columns == 1024 else 1
+    return {"ROWS": rows, "COLUMNS": columns, "TILE": tile, "UNROLL": 4, "WARPS": warps, "STAGES": stages}
 
 
 def cumsum(sequences: Layout, values: Rows, **_: object) -> Blocks:

@@ -42,7 +42,7 @@ class Operand:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.dtype, self.device = tensor, tensor.dtype, tensor.device
         self.size = self.typical = tensor.shape
-        self.width = self.size[-1]
+        self.width, self.bytes_read = self.size[-1], tensor.element_size()
 
 
 def kernel(

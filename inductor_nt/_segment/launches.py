@@ -18,6 +18,8 @@ from .blocks import Blocks
 from .folds import FOLDS, Fold
 from .tiling import Layout, Rows, Size, block, ceil_div, slots, tiles
 
+# For loading ahead. More would leave room for too few programs, and not fit every GPU.
+_SHARED_BYTES = 32 * 1024
 _ACCUMULATORS = {torch.float32: "tl.float32", torch.float64: "tl.float64", torch.int64: "tl.int64"}
 
 
@@ -54,7 +56,9 @@ def row_ids(kernel: Kernel, sequences: Layout) -> Any:
 def _fold_constants(values: Rows, blocks: Blocks, max_tiles: int) -> dict[str, Any]:
     """A block is (SEQUENCES, ROWS, COLUMNS)."""
     wide = _ACCUMULATORS[accumulator(values.dtype)]
-    return {"SEQUENCES": 1, **blocks, "MAX_TILES": max_tiles, "ACC_TYPE": wide}
+    ahead = (blocks["STAGES"] - 1) * blocks["UNROLL"] * blocks["ROWS"] * blocks["COLUMNS"] * values.bytes_read
+    stages = blocks["STAGES"] if ahead <= _SHARED_BYTES else 1
+    return {"SEQUENCES": 1, **blocks, "STAGES": stages, "MAX_TILES": max_tiles, "ACC_TYPE": wide}
 
 
 def _fold_context(values: Rows, fold: Fold) -> dict[str, Any]:

@@ -34,6 +34,10 @@ class Rows(Protocol):
     @property
     def device(self) -> torch.device: ...
     @property
+    def bytes_read(self) -> int:
+        """To produce one element, at most."""
+
+    @property
     def typical(self) -> Sequence[int]:
         """The size when the graph was traced. For choosing blocks, never for correctness."""
 

@@ -56,6 +56,7 @@ def _is_plain_whole_copy(write: Node, source: torch.dtype) -> bool:
         write.target is aten.copy.default
         and all(user.target is aten.copy_.default for user in write.users)
         and (source == dtype or {source, dtype} <= _WIDE_FLOATS | _HALVES)
+        and not (source == torch.float64 and dtype in _HALVES and _rounds_doubles_once(dtype))
     )
 
 
@@ -108,6 +109,8 @@ def _convert(value: Any, source: torch.dtype, dtype: torch.dtype, device: torch.
     if source == dtype:
         return value
     if torch.float32 not in (source, dtype) and not _NARROW_FLOATS.isdisjoint((source, dtype)):
+        if source == torch.float64 and _rounds_doubles_once(dtype):
+            return _convert(_rounded_to_odd(value), torch.float32, dtype, device)
         # ATen converts these through float32, which rounds a double or a long twice.
         value = scalar.to_dtype(value, torch.float32, src_dtype=source)
         if not source.is_floating_point and device.type != "cpu":
@@ -121,6 +124,27 @@ def _convert(value: Any, source: torch.dtype, dtype: torch.dtype, device: torch.
     if dtype in _LAST_FINITE and device.type != "cpu":
         return _with_eager_overflow(value, converted, dtype)
     return converted
+
+
+@functools.cache
+def _rounds_doubles_once(dtype: torch.dtype) -> bool:
+    """Whether this version of ATen rounds up a double so near a tie that float32 would round it to the tie."""
+    with _disable_current_modes():
+        above_tie = 1 + torch.finfo(dtype).eps / 2 + 2.0**-40
+        return float(torch.tensor(above_tie, dtype=torch.float64, device="cpu").to(dtype)) > 1
+
+
+def _rounded_to_odd(double: Any) -> Any:
+    """As float32, cut towards zero and with the last bit set if inexact. Rounding that further rounds once."""
+    single = scalar.to_dtype(double, torch.float32, src_dtype=torch.float64)
+    size, exact_size = (
+        scalar.abs(scalar.to_dtype(single, torch.float64, src_dtype=torch.float32)),
+        scalar.abs(double),
+    )
+    bits, one = scalar.to_dtype_bitcast(single, torch.int32, torch.float32), scalar.constant(1, torch.int32)
+    bits = scalar.where(scalar.gt(size, exact_size), scalar.bitwise_or(scalar.sub(bits, one), one), bits)
+    bits = scalar.where(scalar.lt(size, exact_size), scalar.bitwise_or(bits, one), bits)
+    return scalar.to_dtype_bitcast(bits, torch.float32, torch.int32)
 
 
 def _with_eager_overflow(value: Any, converted: Any, dtype: torch.dtype) -> Any:

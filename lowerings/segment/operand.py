@@ -57,6 +57,10 @@ class Operand:
     def typical(self) -> list[int]:
         return [typical(size) for size in self.size]
 
+    @property
+    def bytes_read(self) -> int:
+        return sum(V.graph.get_dtype(read.name).itemsize for read in self._as_pointwise().get_reads())
+
     def load(self, index: Index, sequence: Size = None) -> Value:
         if self._row_ids is None or sequence is None:
             return self._load(index)

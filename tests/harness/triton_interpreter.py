@@ -74,6 +74,7 @@ class _Builder(InterpreterBuilder):
                 raise Rejected(f"out-of-bounds {access} in program {self.grid_idx}")
 
     def create_masked_load(self, pointers, mask, *args, **kwargs):
+        mask = TensorHandle(mask.data.astype(bool), tl.int1)  # Triton 3.9 leaves a loaded flag as bytes.
         self._check_bounds(pointers, mask, "load")
         return super().create_masked_load(pointers, mask, *args, **kwargs)
 

@@ -55,7 +55,8 @@ class Kernel:
     def _check_for_xpu(self):
         # Stock passes a dynamic Python float by value as fp64 on every device, which is not ours to change.
         kinds = [kind for name, kind in self.signature.items() if "*" in kind or "in_ptr" not in name]
-        code = re.sub(r"#.*", "", _with_helpers(self.function)) + repr(kinds)
+        # A test of a dtype is settled at compile time.
+        code = re.sub(r"#.*|dtype is tl\.float64", "", _with_helpers(self.function)) + repr(kinds)
         for pattern, what in _NOT_ON_XPU.items():
             if match := re.search(pattern, code):
                 raise Rejected(f"an XPU kernel holds {what} ({match[0]}):\n{code}")

@@ -21,6 +21,7 @@ STEPS = {
     "pair": lambda x, t: x * t.y.tanh(),
     "where": lambda x, t: torch.where(t.y > 0, x, t.q),
     "share": lambda x, t: x / (1 + x.square().sum(t.j, keepdim=True)),
+    "below peak": lambda x, t: (x - (x + t.y).amax(t.j, keepdim=True)).tanh(),
     "last dim": lambda x, t: x.softmax(-1),
 }
 ENDS = {
@@ -31,7 +32,10 @@ ENDS = {
     "prod": lambda x, t: (1 + x / 64).prod(t.j),
     "tail": lambda x, t: x[(*[slice(None)] * t.j, slice(1, None))].sum(t.j),
     "joined": lambda x, t: torch.cat([x, t.q], t.j).var(t.j, correction=0),
+    "matmul": lambda x, t: x @ t.w,
+    "contract": lambda x, t: x.mT @ t.y / 8,
 }
+ONLY_MATRICES = ("matmul", "contract")
 
 
 @st.composite
@@ -47,7 +51,9 @@ def programs(draw, dtypes):
         max_seqlen=draw(st.sampled_from([None, 2, 300])),
     )
     steps = draw(st.lists(st.sampled_from(list(STEPS)), min_size=1, max_size=4))
-    return form, steps, draw(st.sampled_from(list(ENDS))), draw(st.sampled_from(dtypes)), draw(st.booleans())
+    is_matrix = len(trailing) == 1 and form.ragged_dim == 1
+    end = draw(st.sampled_from([name for name in ENDS if is_matrix or name not in ONLY_MATRICES]))
+    return form, steps, end, draw(st.sampled_from(dtypes)), draw(st.booleans())
 
 
 def check(program, device, wrap):
@@ -63,7 +69,9 @@ def check(program, device, wrap):
         values.data = values.movedim(0, -1).contiguous().movedim(-1, 0)
 
     torch.manual_seed(0)
-    row = Row("chain", " ".join([*steps, end]), chain, rank=None, rowwise=True)
+    row = Row(
+        "chain", " ".join([*steps, end]), chain, rank=None, rowwise=True, needs_rows="below peak" in steps
+    )
     assert check_rows([row], form, dtype, device, wrap, restride if strided else None)
 
 
@@ -80,6 +88,17 @@ def explore(count, dtypes, body):
 def test_eager(device):
     dtypes = [torch.float32, *([torch.float64] if device.type in ("cpu", "cuda") else [])]
     explore(150, dtypes, lambda program: check(program, device, lambda fn: fn))
+
+
+def test_traced():
+    def body(program):
+        torch._dynamo.reset()
+        dynamic = len(program[1]) % 2 == 0
+        check(
+            program, "cpu", lambda fn: torch.compile(fn, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+        )
+
+    explore(4, [torch.float64], body)
 
 
 def test_compiled(target):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from .batches import Form
+from .batches import Form, assert_matches, sequences_of
 from .op_check import applies, check_rows
 from .op_table import FAMILIES, ROWS
 
@@ -137,3 +137,14 @@ def test_docs_list_the_table():
         )
     }
     assert listed == {family: {row.op for row in rows_of(family)} for family in FAMILIES}
+
+
+@pytest.mark.parametrize("op", [torch.clamp_max, torch.ldexp, torch.special.xlog1py, torch.nextafter])
+def test_any_binary_op_broadcasts_in_the_dims_before_the_ragged_one(op):
+    form = Form(ragged_dim=2)
+    values, dense = form.values(), torch.rand(len(form.sizes), 1, 1)
+    x = form.njt(values, *form.layout())
+    for flip in (1, -1):
+        got = sequences_of(op(*(x, dense)[::flip]))
+        for result, rows, one in zip(got, form.split(values), dense, strict=True):
+            assert_matches(result, op(*(rows.T, one)[::flip]))

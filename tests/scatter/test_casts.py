@@ -14,7 +14,7 @@ LENGTH = 70  # Whole vectors and a tail.
 
 # Ties in each narrow format, values that round twice through float32, limits, and subnormals.
 TIES = [1 + k * 2.0**-bits for bits in (3, 4, 8, 11, 24) for k in (1, 3)]
-ROUND_TWICE = [1 + 2.0**-bits + 2.0**-40 for bits in (4, 8, 11)]
+ROUND_TWICE = [1 + 2.0**-bits + 2.0**-40 for bits in (3, 4, 8, 11)]
 LIMITS = [448, 464, 465, 57344, 61439, 61440, 65504, 65520, 3.4e38, 1e300, math.inf]
 SMALL = [0.0, 0.3, 2.0**-9, 2.0**-10, 3 * 2.0**-10, 2.0**-17, 2.0**-25, 1e-30, 1e-300]
 WHOLE = [0, 1, 2, 17, 127, 128, 255, 256, 257, 465, 2049, 32768, 65520, 2**24 + 1, 2**24 + 2**16 + 1]

@@ -113,7 +113,7 @@ def test_disable_restores_every_table():
         )
         masked = torch.ops.aten.masked_scatter.default
         return (
-            *(hasattr(function, "__wrapped__") for function in passes),
+            *(function.__globals__["__name__"].startswith("inductor_nt") for function in passes),
             masked not in decomposition.select_decomp_table(),
             lowering.lowerings[masked].__module__.startswith("inductor_nt"),
             torch.ops.inductor_nt._store_.default in lowering.lowerings,
