@@ -24,6 +24,7 @@ _OTHERS = """maximum minimum fmax fmin logaddexp clamp_min clamp_max rsub __add_
     __le__ __gt__ __ge__""".split()  # noqa: SIM905
 # Stock has no gradient for these, or only takes some mixes of NJTs, dense tensors and numbers.
 _TERNARY = ["addcmul", "addcdiv", "lerp", "masked_fill", "clamp", "clip"]
+_STOCK_LACKS = ("rsub", "__rsub__", "floor_divide", "__floordiv__")
 _SAFE_AT_ZERO = re.compile("^_*r?(add|sub|mul|where|masked_fill)(?!c)")
 
 
@@ -58,7 +59,9 @@ def on_values(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
 def _binary(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     operands = [*args, *kwargs.values()]
     like = _first_njt(operands)
-    if _stock_lines_up(operands, like) or _too_many_dims(operands, like):
+    if (func.__name__ not in _STOCK_LACKS and _stock_lines_up(operands, like)) or _too_many_dims(
+        operands, like
+    ):
         return NotImplemented
     return on_values(func, *args, **kwargs)
 

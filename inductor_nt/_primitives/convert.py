@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._dtypes import extreme
+from . import packed
 from .checks import check_dense, check_jagged, check_size
 from .kernels import kernels_for
 from .library import define
@@ -52,6 +53,9 @@ def _to_padded(
     if width > 0 and (kernels := kernels_for(offsets, bits)):
         padded = kernels.to_padded(bits.reshape(values.shape[0], -1), offsets, lengths, width, fill)
         return padded.view(values.dtype).view(batch, width, *trailing)
+    sizes = packed.sizes_of(offsets, lengths, values.shape[0])
+    if sizes is not None and values.numel() > 0 and sizes.max().item() <= width:
+        return packed.to_padded(bits, sizes, width, fill).view(values.dtype)
     ids, position, inside = locate(offsets, lengths, values.shape[0])
     # Rows that are cut off go to one spare row, because filtering them out would sync.
     spare = batch * width
@@ -94,6 +98,9 @@ def _from_padded(padded: Tensor, offsets: Tensor, lengths: Tensor | None, total:
     if total > 0 and is_flat and (kernels := kernels_for(offsets, bits)):
         rows = kernels.from_padded(bits.view(*padded.shape[:2], -1), offsets, lengths, total)
         return rows.view(padded.dtype).view(total, *padded.shape[2:])
+    sizes = packed.sizes_of(offsets, lengths, total)
+    if sizes is not None and padded.numel() > 0 and padded.is_contiguous() and sizes.max().item() <= width:
+        return packed.from_padded(bits, sizes, total).view(padded.dtype)
     ids, position, inside = locate(offsets, lengths, total)
     keep = inside & (position < width)
     if padded.numel() == 0 or padded.stride(0) == width * padded.stride(1):

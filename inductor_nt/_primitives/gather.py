@@ -11,7 +11,7 @@ from .checks import check_batch, check_dense, check_jagged, check_offsets, check
 from .kernels import kernels_for
 from .library import define
 from .rows import as_bits, take_rows
-from .sequences import locate
+from .sequences import locate, owners
 
 
 def _check_broadcast(dense: Tensor, offsets: Tensor, lengths: Tensor | None, total: int) -> None:
@@ -31,7 +31,7 @@ def eager_broadcast(dense: Tensor, offsets: Tensor, lengths: Tensor | None, tota
         repeated = bits.reshape(dense.shape[0], 1, -1).expand(-1, total, -1)
         rows = kernels.from_padded(repeated, offsets, lengths, total)
         return rows.view(dense.dtype).view(total, *dense.shape[1:])
-    ids, _, inside = locate(offsets, lengths, total)
+    ids, inside = owners(offsets, lengths, total)
     return take_rows(dense, ids, inside)
 
 

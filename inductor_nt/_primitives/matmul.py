@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._dtypes import accumulator
-from . import reduce_eager
+from . import packed, reduce_eager
 from .checks import check_dense, check_jagged, checked_bounds
 from .kernels import HALF_OR_SINGLE, kernels_for
 from .library import define
@@ -78,9 +78,14 @@ def _matmul(values: Tensor, dense: Tensor, offsets: Tensor, lengths: Tensor | No
     shape = _matmul_fake(values, dense, offsets, lengths).shape
     if kernels := kernels_for(offsets, values, dense, dtypes=HALF_OR_SINGLE):
         return kernels.matmul(values, dense, offsets, lengths)
-    ids, position, inside = locate(offsets, lengths, values.shape[0])
     if values.numel() == 0 or dense.numel() == 0:
+        checked_bounds(offsets, lengths, values.shape[0])
         return values.new_zeros(shape)
+    if (sizes := packed.sizes_of(offsets, lengths, values.shape[0])) is not None:
+        with torch.autocast("cpu", enabled=False):
+            if (result := packed.matmul(values, dense, sizes)) is not None:
+                return result
+    ids, position, inside = locate(offsets, lengths, values.shape[0])
     tiles = _Tiles.cut(offsets, lengths, values.shape[0])
     product = _product(tiles.take(values), dense.index_select(0, tiles.owner))
     return take_rows(product.movedim(-2, 1).flatten(0, 1), tiles.first[ids] * tiles.height + position, inside)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from .._dtypes import accumulator, extreme, has_dtype
+from . import packed
 from .checks import checked_bounds
 from .rows import take_rows
 from .scan import scan_runs
-from .sequences import along_rows, locate
+from .sequences import along_rows, owners
 
 # A float sum adds this many rows at a time, and then the partial sums.
 _PIECE = 256
@@ -67,7 +68,7 @@ def amin(values: Tensor, offsets: Tensor, lengths: Tensor | None) -> Tensor:
 def logsumexp(values: Tensor, offsets: Tensor, lengths: Tensor | None) -> Tensor:
     peak = amax(values, offsets, lengths).to(accumulator(values.dtype))
     peak = peak.masked_fill_(peak.isinf(), 0)
-    ids, _, inside = locate(offsets, lengths, values.shape[0])
+    ids, inside = owners(offsets, lengths, values.shape[0])
     return sum_((values - take_rows(peak, ids, inside)).exp_(), offsets, lengths).log_() + peak
 
 
@@ -81,8 +82,17 @@ def _scatter(values: Tensor, offsets: Tensor, lengths: Tensor | None, reduction:
     if values.device.type == "mps":  # Metal has no 64-bit atomics.
         return _fold(values, offsets, lengths, reduction, empty)
     batch, total, trailing = offsets.shape[0] - 1, values.shape[0], values.shape[1:]
-    ids, _, inside = locate(offsets, lengths, total)
     rows = (values.byte() if values.dtype == torch.bool else values).reshape(total, math.prod(trailing))
+    if (
+        rows.is_floating_point()
+        and 0 < rows.shape[1] < 8
+        and (sizes := packed.sizes_of(offsets, lengths, total)) is not None
+    ):
+        peaks = torch.segment_reduce(
+            rows, reduction[1:], lengths=sizes, unsafe=True
+        )  # Scalar code, but lean.
+        return peaks.masked_fill_(sizes[:, None] == 0, empty).view(batch, *trailing)
+    ids, inside = owners(offsets, lengths, total)
     index = ids.masked_fill_(~inside, batch)[:, None].expand(rows.shape)
     result = rows.new_full((batch + 1, rows.shape[1]), empty)
     result.scatter_reduce_(0, index, rows, reduction, include_self=False)

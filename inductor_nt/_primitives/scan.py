@@ -13,7 +13,7 @@ from .checks import check_jagged
 from .kernels import kernels_for
 from .library import define
 from .rows import zero_rows_
-from .sequences import along_rows, locate
+from .sequences import along_rows, owners
 
 
 def scan_runs(values: Tensor, first: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -47,7 +47,7 @@ def _eager(values: Tensor, offsets: Tensor, lengths: Tensor | None, reverse: boo
     check_jagged(values, offsets, lengths)
     if kernels := kernels_for(offsets, values):
         return kernels.cumsum(values, offsets, lengths, reverse)
-    ids, _, inside = locate(offsets, lengths, values.shape[0])
+    ids, inside = owners(offsets, lengths, values.shape[0])
     runs, wide = ids.masked_fill_(~inside, -1), values.to(accumulator(values.dtype))
     if reverse:
         runs, wide = runs.flip(0), wide.flip(0)

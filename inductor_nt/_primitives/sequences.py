@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from . import packed
 from .checks import check_offsets, check_size, checked_bounds
 from .kernels import kernels_for
 from .library import define
@@ -24,6 +25,14 @@ def locate(offsets: Tensor, lengths: Tensor | None, total: int) -> tuple[Tensor,
     return ids, position, (position >= 0) & (rows < ends.index_select(0, ids))
 
 
+def owners(offsets: Tensor, lengths: Tensor | None, total: int) -> tuple[Tensor, Tensor]:
+    """As `locate`, without the positions."""
+    if (sizes := packed.sizes_of(offsets, lengths, total)) is not None:
+        return torch.repeat_interleave(sizes, output_size=total), offsets.new_ones(total, dtype=torch.bool)
+    ids, _, inside = locate(offsets, lengths, total)
+    return ids, inside
+
+
 def _fake(offsets: Tensor, lengths: Tensor | None, total: int) -> Tensor:
     check_offsets(offsets, lengths, offsets.device)
     check_size("total", total)
@@ -35,7 +44,7 @@ def _eager(offsets: Tensor, lengths: Tensor | None, total: int) -> Tensor:
     check_size("total", total)
     if total > 0 and (kernels := kernels_for(offsets)):
         return kernels.row_ids(offsets, lengths, total).long()
-    ids, _, inside = locate(offsets, lengths, total)
+    ids, inside = owners(offsets, lengths, total)
     return ids.masked_fill_(~inside, -1)
 
 

@@ -14,7 +14,7 @@ from .kernels import kernels_for
 from .library import define
 from .reduce import segment_reduce
 from .rows import take_rows, zero_rows_
-from .sequences import fill_outside, locate
+from .sequences import fill_outside, owners
 
 
 def _check(values: Tensor, offsets: Tensor, lengths: Tensor | None) -> None:
@@ -32,7 +32,7 @@ def _eager(values: Tensor, offsets: Tensor, lengths: Tensor | None, log: bool) -
     _check(values, offsets, lengths)
     if kernels := kernels_for(offsets, values):
         return kernels.softmax(values, offsets, lengths, log)
-    ids, _, inside = locate(offsets, lengths, values.shape[0])
+    ids, inside = owners(offsets, lengths, values.shape[0])
     peak = reduce_eager.amax(values, offsets, lengths).to(accumulator(values.dtype))
     shifted = take_rows(-peak, ids, inside).add_(values)
     weights = shifted.exp() if log else shifted.exp_()

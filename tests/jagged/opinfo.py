@@ -7,18 +7,22 @@ It fails if a sample that passes in stock does not pass with the plugin.
 
 import argparse
 import collections
+import copy
 import functools
 import multiprocessing
 import re
 import sys
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
+import torch.nested._internal.ops
 from torch.utils._pytree import tree_leaves
 
 import inductor_nt
 
 CHECKS = ("forward", "backward", "compiled")
+CRASHES_STOCK = {("split_with_sizes", "backward")}  # With a segmentation fault. No sample counts as a pass.
 
 
 @functools.cache
@@ -45,14 +49,13 @@ def assert_same(got, want):
 
 
 def reference(op, sample):
-    """Torch's reference for a reduction of everything counts the rows in the holes, as stock's op does."""
-    x = sample.input
-    if (
-        getattr(op.ref, "__name__", "") == "reduction_reference"
-        and sample.kwargs.get("dim") is None
-        and x.lengths() is not None
-    ):
-        return op.op(torch.cat(x.unbind(), x._ragged_idx - 1), *sample.args, **sample.kwargs)
+    """Torch's reference for a reduction over the batch counts the rows in the holes, as stock's op does."""
+    x, dims = sample.input, sample.kwargs.get("dim")
+    is_reduction = getattr(op.ref, "__name__", "") == "reduction_reference"
+    if is_reduction and x.lengths() is not None and (dims is None or 0 in tree_leaves(dims)):
+        rows = [part.transpose(0, x._ragged_idx - 1) for part in x.unbind()]
+        sample = copy.copy(sample)
+        sample.input = torch.nested.as_nested_tensor(rows, layout=torch.jagged).transpose(1, x._ragged_idx)
     return op.ref(op, sample)
 
 
@@ -109,7 +112,8 @@ def compare(name, check, device="cpu"):
         ours = list(outcomes(op, check, device))
         inductor_nt.disable()
         try:
-            stock = list(outcomes(op, check, device))
+            crashes = (name, check) in CRASHES_STOCK
+            stock = [(None, "crash")] * len(ours) if crashes else list(outcomes(op, check, device))
         finally:
             inductor_nt.enable()
     pairs = [(sample, error, theirs) for (sample, error), (_, theirs) in zip(ours, stock, strict=True)]
@@ -140,8 +144,8 @@ def main():
     names = [name for name in op_infos() if re.fullmatch(options.ops, name)]
     jobs = [(name, check, options.device) for check in options.checks for name in names]
     totals, regressions = collections.defaultdict(collections.Counter), 0
-    with multiprocessing.get_context("spawn").Pool(options.workers) as pool:
-        for (name, check, _), counts, lines in pool.imap_unordered(_job, jobs):
+    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
+        for (name, check, _), counts, lines in pool.map(_job, jobs):
             totals[check].update(counts)
             regressions += len(lines)
             if counts["samples"]:

@@ -139,7 +139,9 @@ def test_docs_list_the_table():
     assert listed == {family: {row.op for row in rows_of(family)} for family in FAMILIES}
 
 
-@pytest.mark.parametrize("op", [torch.clamp_max, torch.ldexp, torch.special.xlog1py, torch.nextafter])
+@pytest.mark.parametrize(
+    "op", [torch.clamp_max, torch.ldexp, torch.special.xlog1py, torch.rsub, torch.floor_divide]
+)
 def test_any_binary_op_broadcasts_in_the_dims_before_the_ragged_one(op):
     form = Form(ragged_dim=2)
     values, dense = form.values(), torch.rand(len(form.sizes), 1, 1)
@@ -148,3 +150,4 @@ def test_any_binary_op_broadcasts_in_the_dims_before_the_ragged_one(op):
         got = sequences_of(op(*(x, dense)[::flip]))
         for result, rows, one in zip(got, form.split(values), dense, strict=True):
             assert_matches(result, op(*(rows.T, one)[::flip]))
+    assert_matches(op(x, x + 1).values(), op(values.T, values.T + 1))

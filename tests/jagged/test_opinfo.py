@@ -6,7 +6,13 @@ from . import opinfo
 
 
 @pytest.mark.parametrize(
-    "name, check", [("mean", "forward"), ("amax", "backward"), ("narrow", "forward"), ("bmm", "compiled")]
+    "name, check",
+    [
+        ("mean", "forward"),
+        ("amax", "backward"),
+        ("narrow", "forward"),
+        ("nn.functional.rms_norm", "compiled"),
+    ],
 )
 def test_what_passes_in_stock_passes_with_the_plugin(name, check):
     counts, regressions = opinfo.compare(name, check)
