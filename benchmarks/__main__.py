@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import json
+import os
 import platform
 import re
 from pathlib import Path
 
 import torch
 
-from . import ops, report
-from .cases import CASES
-from .contenders import Job, contenders
-from .workloads import MAIN, WORKLOADS
+from . import publish, report
+from .parts import PARTS
 
 
 def _machine(device: torch.device) -> str:
@@ -25,31 +25,55 @@ def _machine(device: torch.device) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--workloads", default="|".join(MAIN), help=f"a regex over {', '.join(WORKLOADS)}")
-    parser.add_argument("--cases", default=".*", help=f"a regex over {', '.join(CASES)}")
-    parser.add_argument("--contenders", default=".*", help="a regex, such as 'ours|stock'")
-    parser.add_argument("--workers", type=int, default=2, help="processes that compile side by side")
-    parser.add_argument("--json", type=Path, help="write the results here")
+    add = parser.add_argument
+    add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--parts", default=".*", help=f"a regex over {', '.join(PARTS)}")
+    add("--workloads", default=".*", help="a regex, such as 'recsys|nlp'")
+    add("--cases", default=".*", help="a regex, such as 'sum|softmax'")
+    add("--contenders", default=".*", help="a regex, such as 'ours|stock'")
+    add(
+        "--workers",
+        type=int,
+        default=min(os.cpu_count() or 2, 16),
+        help="processes that compile side by side",
+    )
+    add("--list", action="store_true", help="only print what would run")
+    add("--json", type=Path, help="write the results here; parts of the file that do not run are kept")
+    add(
+        "--publish",
+        action="store_true",
+        help="then rewrite the docs' tables and chart from benchmarks/results/",
+    )
     options = parser.parse_args()
+    if options.workers < 1:
+        parser.error("--workers must be 1 or more")
 
-    jobs = [
-        Job(workload, name, contender)
-        for workload in WORKLOADS
-        for name, case in CASES.items()
-        for contender in contenders(case, options.device)
-        if re.fullmatch(options.workloads, workload)
-        and re.fullmatch(options.cases, name)
-        and re.fullmatch(options.contenders, contender)
-        and (workload in MAIN or (case.dtype is None and case.hinted))
-    ]
-    if not jobs:
-        parser.error("nothing matches these patterns")
-    results = {"machine": _machine(options.device), "torch": torch.__version__}
-    results |= ops.run(jobs, options.device, options.workers)
-    if options.json:
-        options.json.write_text(report.as_json(results))
-    print(report.tables(results))
+    patterns = options.workloads, options.cases, options.contenders
+    chosen = {
+        name: jobs
+        for name, part in PARTS.items()
+        if re.fullmatch(options.parts, name)
+        and (jobs := [job for job in part.jobs(options.device) if all(map(re.fullmatch, patterns, job))])
+    }
+    if not chosen:
+        parser.error("nothing matches these patterns; see --list")
+    if options.list:
+        print("\n".join(" / ".join((name, *job)) for name, jobs in chosen.items() for job in jobs))
+        return
+    results = {"machine": _machine(options.device), "torch": str(torch.__version__)}
+    if options.json and options.json.exists():
+        stored = json.loads(options.json.read_text())
+        if any(stored.get(key) != value for key, value in results.items()):
+            parser.error(f"{options.json} holds results from another machine or torch; remove it first")
+        results = stored
+    print(f"{results['machine']}, torch {results['torch']}", flush=True)
+    for name, jobs in chosen.items():
+        results[name] = PARTS[name].run(jobs, options.device, options.workers)
+        if options.json:
+            options.json.write_text(report.as_json(results))
+        print(f"\n## {name}\n\n{PARTS[name].table(results[name])}", flush=True)
+    if options.publish:
+        publish.main()
 
 
 if __name__ == "__main__":

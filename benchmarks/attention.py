@@ -1,34 +1,34 @@
-"""Causal attention, forward and backward, beside what stock offers: python -m benchmarks.attention"""
+"""Causal attention in eager mode, forward and backward, beside what stock offers."""
 
 from __future__ import annotations
 
-import statistics
-import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import inductor_nt
+from inductor_nt import ops
+
+from . import processes
+from .processes import Job, Record
+from .report import by_row, cell, markdown
+from .timing import measure
 
 HEADS, WIDTH = 8, 64
 aten = torch.ops.aten
 
-
-def workloads(shrink: int) -> dict[str, Tensor]:
-    torch.manual_seed(0)
-    return {
-        "log-normal": torch.empty(256 // shrink).log_normal_(4.8, 0.9).clamp(1, 1024).long(),
-        "long": torch.randint(2000, 4096, (16 // shrink,)),
-        "sentences": torch.randint(5, 50, (2048 // shrink,)),
-        "tiny": torch.randint(1, 9, (16384 // shrink,)),
-    }
+# The CPU gets an eighth of the sequences.
+LENGTHS: dict[str, Callable[[], Tensor]] = {
+    "256 log-normal, up to 1,024": lambda: torch.empty(256).log_normal_(4.8, 0.9).clamp(1, 1024).long(),
+    "16 of 2,000 to 4,095": lambda: torch.randint(2000, 4096, (16,)),
+    "2,048 of 5 to 49": lambda: torch.randint(5, 50, (2048,)),
+    "16,384 of 1 to 8": lambda: torch.randint(1, 9, (16384,)),
+}
 
 
 def ours(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: list[int], longest: int) -> Tensor:
-    return inductor_nt.ops.attention(q, k, v, offsets, max_seqlen=longest, is_causal=True)
+    return ops.attention(q, k, v, offsets, max_seqlen=longest, is_causal=True)
 
 
 def stock_kernel(
@@ -48,51 +48,45 @@ def loop(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: list[int], l
     )
 
 
-def wall_ms(step: Callable[[], object], device: str) -> float:
-    calls, times = 10 if device == "cuda" else 1, []
-    for _ in range(6):
-        start = time.perf_counter()
-        for _ in range(calls):
-            step()
-        torch.get_device_module(device).synchronize()
-        times.append((time.perf_counter() - start) / calls)
-    return 1e3 * statistics.median(times[1:])
+def jobs(device: torch.device) -> list[Job]:
+    dtypes = ("bfloat16", "float32") if device.type == "cuda" else ("float32",)
+    return [Job(name, dtype, who) for dtype in dtypes for name in LENGTHS for who in ("ours", "stock")]
 
 
-def kernel_ms(step: Callable[[], object]) -> float:
-    """The GPU is kept waiting until the host has queued every kernel."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(50_000_000)
-    start.record()
-    for _ in range(5):
-        step()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 5
+def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
+    attend = ours if job.has_plugin else stock_kernel if device.type == "cuda" else loop
+    torch.manual_seed(0)
+    lengths = LENGTHS[job.workload]()[:: 1 if device.type == "cuda" else 8]
+    layout = F.pad(lengths.cumsum(0), (1, 0)).to(device, torch.int32), lengths.tolist(), int(lengths.max())
+
+    def tensors() -> list[Tensor]:
+        shape, dtype = (4, int(lengths.sum()), HEADS, WIDTH), getattr(torch, job.case)
+        return [x.detach().requires_grad_() for x in torch.randn(shape, dtype=dtype, device=device)]
+
+    def both_passes(attend: Callable[..., Tensor], given: list[Tensor], *layout: object) -> list[Tensor]:
+        result = attend(*given[:3], *layout)
+        return [result, *torch.autograd.grad(result, given[:3], given[3])]
+
+    def timer() -> Record:
+        given = tensors()
+        return measure(lambda: both_passes(attend, given, *layout), device)
+
+    given, last = tensors(), int(lengths[-1])
+    wanted = both_passes(loop, [x[-last:].float() for x in given], None, [last], last)
+    for got, want in zip(both_passes(attend, given, *layout), wanted):
+        torch.testing.assert_close(got[-last:].float(), want, atol=5e-2, rtol=5e-2)
+    return timer
 
 
-def both_passes(attend: Callable[..., Tensor], leaves: list[Tensor], grad: Tensor, *layout: object) -> None:
-    torch.autograd.grad(attend(*leaves, *layout), leaves, grad)
+def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
+    return processes.run(_prepare, chosen, device, workers)
 
 
-def main() -> None:
-    on_gpu = torch.cuda.is_available()
-    device, peer = ("cuda", stock_kernel) if on_gpu else ("cpu", loop)
-    print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, torch {torch.__version__}: times in ms")
-    for kind in (["wall", "wall", "kernels", "kernels"], ["inductor_nt", peer.__name__] * 2):
-        print(" " * 28 + "".join(f"{title:>14}" for title in kind[: 4 if on_gpu else 2]))
-    for dtype in (torch.bfloat16, torch.float32) if on_gpu else (torch.float32,):
-        for name, lengths in workloads(1 if on_gpu else 8).items():
-            *leaves, grad = (
-                torch.randn(int(lengths.sum()), HEADS, WIDTH, dtype=dtype, device=device, requires_grad=True)
-                for _ in range(4)
-            )
-            offsets = F.pad(lengths.cumsum(0), (1, 0)).to(device, torch.int32)
-            layout = offsets, lengths.tolist(), int(lengths.max())
-            steps = [partial(both_passes, attend, leaves, grad, *layout) for attend in (ours, peer)]
-            times = [wall_ms(step, device) for step in steps] + [kernel_ms(step) for step in steps if on_gpu]
-            print(f"{name:12}{dtype!s:16}" + "".join(f"{ms:14.2f}" for ms in times), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def table(records: Sequence[Record]) -> str:
+    clocks = {name: key for name, key in (("Kernels", "kernel_us"), ("Wall", "wall_us")) if key in records[0]}
+    columns = {f"{name}, {who}": (who, key) for name, key in clocks.items() for who in ("ours", "stock")}
+    lines = [
+        [*row, *(cell(entries.get(who), key, 1e3, 2) for who, key in columns.values())]
+        for row, entries in by_row(records).items()
+    ]
+    return markdown(["Lengths", "Dtype", *columns], lines, labels=2)

@@ -6,27 +6,21 @@ import importlib.util
 import itertools
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .cases import CASES, Case, bytes_moved
+from .processes import Job, Record, describe
 from .timing import measure
-from .workloads import WORKLOADS, Batch
+from .workloads import MAIN, WORKLOADS, Batch
 
 JAGGED = ("values", "others")
-WITH_PLUGIN = ("ours", "ours eager")
-
-
-class Job(NamedTuple):
-    workload: str
-    case: str
-    contender: str
 
 
 def contenders(case: Case, device: torch.device) -> list[str]:
-    names = [*WITH_PLUGIN, "stock", "stock eager", *(["padded"] if case.padded else []), *case.peers]
+    names = ["ours", "ours eager", "stock", "stock eager", *(["padded"] if case.padded else []), *case.peers]
     names += ["loop", *(["dense"] if case.dense else [])] if device.type == "cpu" else []
     has_fbgemm = device.type == "cpu" and importlib.util.find_spec("fbgemm_gpu")
     if not case.on_njts:
@@ -41,7 +35,7 @@ class Runner:
     def __init__(self, job: Job, device: torch.device) -> None:
         self.job, self.case, self.device = job, CASES[job.case], device
         self.batch = Batch(WORKLOADS[job.workload], device)
-        self.record: dict[str, Any] = job._asdict()
+        self.record: Record = {}
         self.function = self._function()
 
     def _function(self) -> Callable[..., Tensor]:
@@ -158,8 +152,10 @@ class Runner:
                 ):
                     raise ValueError("wrong result")
 
-    def run(self, timed: bool, backward_too: bool) -> None:
+    def run(self, timed: bool) -> Record:
         """Compile and check, or else time what passed its check."""
+        # Stock traces its matmul gradient once for each sequence, which takes many minutes.
+        backward_too = self.job.workload in (*MAIN, "recsys_x10") and self.job[1:] != ("matmul", "stock")
         moved = {"forward": self.case.moved, "backward": self.case.moved_backward if backward_too else ()}
         for direction in (direction for direction in moved if moved[direction]):
             entry = self.record.setdefault(
@@ -176,7 +172,22 @@ class Runner:
                     else {"first_call_s": round(time.perf_counter() - start, 2)}
                 )
             except Exception as error:  # Stock and the peers fail in many ways, and that is a result.
-                entry["error"] = f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
+                entry["error"] = describe(error)
             call = None
-            if self.device.type == "cuda":
-                torch.cuda.empty_cache()
+        return self.record
+
+
+def prepare(job: Job, device: torch.device) -> Callable[[], Record]:
+    from torch._functorch import config
+
+    config.donated_buffer = False  # The backward pass runs many times on one graph.
+    runner = Runner(job, device)
+    runner.run(timed=False)
+
+    def timer() -> Record:
+        if "OutOfMemoryError" in str(runner.record):  # The other processes held the memory.
+            runner.record.clear()
+            runner.run(timed=False)
+        return runner.run(timed=True)
+
+    return timer

@@ -1,4 +1,4 @@
-"""Rewrite the tables and the chart of docs/benchmarks.md from the files in benchmarks/results/."""
+"""Rewrite the tables and the chart in docs/ from the files in benchmarks/results/."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from . import report
+from .parts import PARTS
 from .workloads import MAIN
 
 RESULTS, DOCS = Path(__file__).parent / "results", Path(__file__).parents[1] / "docs"
@@ -25,7 +26,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
     rcParams.update(
         {"svg.fonttype": "none", "svg.hashsalt": "inductor_nt"}
     )  # A small file, the same each time.
-    rows = report.by_row(results, "forward")
+    rows = report.by_row(results["ops"], "forward")
     figure, panels = pyplot.subplots(
         1, len(MAIN), figsize=(9, 4), sharey=True, sharex=True, layout="constrained"
     )
@@ -33,7 +34,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
         for place, (contender, (label, colour)) in enumerate(SERIES.items()):
             entries = {i: rows[workload, case].get(contender) for i, case in enumerate(CHARTED)}
             ratios = {
-                i: time * results["bytes_per_us"] / entry["bytes"]
+                i: time / entry["floor_us"]
                 for i, entry in entries.items()
                 if entry and (time := report.time_of(entry))
             }
@@ -54,13 +55,19 @@ def chart(results: dict[str, Any], path: Path) -> None:
     figure.savefig(path, metadata={"Date": None})
 
 
+def _table(marker: re.Match[str]) -> str:
+    """``<!-- table FILE PART -->`` and ``<!-- end -->`` enclose a table."""
+    results = json.loads((RESULTS / f"{marker[2]}.json").read_text())
+    return f"{marker[1]}\n{PARTS[marker[3]].table(results[marker[3]])}\n{marker[4]}"
+
+
+def with_tables(text: str) -> str:
+    return re.sub(r"(<!-- table (\S+) (\S+) -->).*?(<!-- end -->)", _table, text, flags=re.S)
+
+
 def main() -> None:
-    page = DOCS / "benchmarks.md"
-    text = page.read_text()
-    for name in re.findall(r"<!-- table (\S+) -->", text):
-        tables = report.tables(json.loads((RESULTS / f"{name}.json").read_text()))
-        text = re.sub(rf"(<!-- table {name} -->).*?(<!-- end -->)", rf"\1\n{tables}\n\2", text, flags=re.S)
-    page.write_text(text)
+    for page in DOCS.glob("*.md"):
+        page.write_text(with_tables(page.read_text()))
     chart(json.loads((RESULTS / "h100.json").read_text()), DOCS / "benchmarks.svg")
 
 

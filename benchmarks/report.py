@@ -1,12 +1,13 @@
-"""Results as JSON and as Markdown tables."""
+"""Records as JSON and as Markdown tables."""
 
 from __future__ import annotations
 
 import json
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-_COLUMNS = ["ours", "stock", "padded", "ours eager", "stock eager"]
+from .processes import Record
 
 
 def as_json(results: dict[str, Any]) -> str:
@@ -23,58 +24,31 @@ def as_json(results: dict[str, Any]) -> str:
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
-def time_of(entry: dict[str, Any] | None) -> float | None:
+def time_of(entry: Record | None) -> float | None:
     """Kernel time where there is one, else wall time."""
-    return entry and entry.get("kernel_us", entry.get("wall_us"))
+    return entry.get("kernel_us", entry.get("wall_us")) if entry else None
 
 
-def by_row(results: dict[str, Any], direction: str) -> dict[tuple[str, str], dict[str, dict[str, Any]]]:
-    """(workload, case) -> contender -> its entry."""
-    rows: dict[tuple[str, str], dict[str, Any]] = defaultdict(dict)
-    for record in results["ops"]:
-        if direction in record:
-            rows[record["workload"], record["case"]][record["contender"]] = record[direction]
+def by_row(
+    records: Iterable[Record], direction: str | None = None
+) -> dict[tuple[str, str], dict[str, Record]]:
+    """(workload, case) -> contender -> its record, or that part of it."""
+    rows: dict[tuple[str, str], dict[str, Record]] = defaultdict(dict)
+    for record in records:
+        if entry := record if direction is None else record.get(direction):
+            rows[record["workload"], record["case"]][record["contender"]] = entry
     return rows
 
 
-def _cell(entry: dict[str, Any] | None) -> str:
-    if entry is None:
-        return ""
-    if "error" in entry:
+def cell(entry: Record | None, key: str | None = None, unit: float = 1, digits: int = 0) -> str:
+    """The time, or another figure."""
+    if entry and "error" in entry:
         return "wrong" if "wrong result" in entry["error"] else "fails"
-    return f"{time_of(entry):,.0f}"
+    value = time_of(entry) if key is None else (entry or {}).get(key)
+    return "" if value is None else f"{value / unit:,.{digits}f}"
 
 
-def table(results: dict[str, Any], direction: str) -> str:
-    header = [
-        "Workload",
-        "Op",
-        "Floor",
-        "Ours",
-        "x floor",
-        "Stock",
-        "Padded",
-        "Ours, eager",
-        "Stock, eager",
-        "Peers",
-        "Our peak MB",
-    ]
-    lines = [header, ["---"] * 2 + ["--:"] * 7 + ["---", "--:"]]
-    for (workload, case), entries in by_row(results, direction).items():
-        floor = next(iter(entries.values()))["bytes"] / results["bytes_per_us"]
-        ours, cells = entries.get("ours", {}), [_cell(entries.get(name)) for name in _COLUMNS]
-        ratio = f"{time / floor:.2f}" if (time := time_of(ours)) else ""
-        peers = ", ".join(f"{name} {_cell(entry)}" for name, entry in entries.items() if name not in _COLUMNS)
-        peak = f"{ours['peak_bytes'] / 1e6:,.0f}" if "peak_bytes" in ours else ""
-        lines.append([workload, case, f"{floor:,.0f}", cells[0], ratio, *cells[1:], peers, peak])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def tables(results: dict[str, Any]) -> str:
-    parts = [
-        f"{results['machine']}, torch {results['torch']}, copying {results['bytes_per_us'] / 1e3:,.0f} GB/s. Times in µs."
-    ]
-    for direction in ("forward", "backward"):
-        if by_row(results, direction):
-            parts += [f"{direction.capitalize()}:", table(results, direction)]
-    return "\n\n".join(parts)
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
+    """The first `labels` columns are text, and the rest are figures."""
+    rule = ["---"] * labels + ["--:"] * (len(header) - labels)
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *rows))

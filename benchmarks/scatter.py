@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import argparse
-import multiprocessing
-import os
-import re
-import sys
-import warnings
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .report import as_json, time_of
+from . import processes
+from .processes import Job, Record
+from .report import by_row, cell, markdown
 from .timing import measure
 
 COLUMNS = 8192
@@ -114,100 +109,39 @@ PATTERNS: dict[str, Callable[[Tensor, Operands], Any]] = {
 CONTENDERS = {"eager": 1, "stock": 1, "ours": 1, "ours, 10x destination": 10}
 
 
-def _work(
-    jobs: list[tuple[str, str]], device: torch.device, rows: int, compiled: Any, turn: Any
-) -> list[Any]:
-    """Compile and check beside the other processes, then time alone. The plugin is on or off for a process."""
-    warnings.simplefilter("ignore")
-    if jobs[0][1].startswith("ours"):
-        import inductor_nt  # noqa: F401
-    from torch._inductor import config
-
-    config.compile_threads = 1
-    operands, functions = Operands(rows, device), []
-    try:
-        for name, contender in jobs:
-            pattern = PATTERNS[name]
-            function = (
-                pattern if contender == "eager" else torch.compile(pattern, fullgraph=True, dynamic=False)
-            )
-            x = torch.ones(rows * CONTENDERS[contender], COLUMNS, device=device)
-            expected = x.clone()
-            function(x, operands)
-            pattern(expected, operands)
-            if not torch.equal(x, expected):
-                raise RuntimeError(f"{name} differs from eager with {contender}")
-            functions.append(function)
-            del x, expected
-            if device.type == "cuda":
-                torch.cuda.empty_cache()
-    finally:
-        compiled.wait()
-    records = []
-    with turn:
-        for (name, contender), function in zip(jobs, functions):
-            x = torch.ones(rows * CONTENDERS[contender], COLUMNS, device=device)
-            timed = measure(lambda f=function, x=x: f(x, operands), device)
-            records.append({"pattern": name, "contender": contender, **timed})
-            print(records[-1], file=sys.stderr, flush=True)
-    return records
+def jobs(device: torch.device) -> list[Job]:
+    return [Job("writes", name, contender) for name in PATTERNS for contender in CONTENDERS]
 
 
-def run(names: list[str], device: torch.device, rows: int, workers: int) -> list[dict[str, Any]]:
-    os.environ.setdefault("KINETO_LOG_LEVEL", "5")
-    count, sides = max(1, workers // 2), (list(CONTENDERS)[:2], list(CONTENDERS)[2:])
-    shares = [
-        [(name, who) for name in names[i::count] for who in side] for side in sides for i in range(count)
-    ]
-    shares = [share for share in shares if share]
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, context.Pool(len(shares)) as pool:
-        compiled, turn = manager.Barrier(len(shares)), manager.Lock()
-        parts = pool.starmap(_work, [(share, device, rows, compiled, turn) for share in shares], chunksize=1)
-    return sorted(
-        (record for part in parts for record in part), key=lambda record: names.index(record["pattern"])
-    )
+def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
+    pattern, rows = PATTERNS[job.case], 8192 if device.type == "cuda" else 1024
+    function = pattern if job.contender == "eager" else torch.compile(pattern, fullgraph=True, dynamic=False)
+
+    def arguments() -> tuple[Tensor, Operands]:
+        return torch.ones(rows * CONTENDERS[job.contender], COLUMNS, device=device), Operands(rows, device)
+
+    def timer() -> Record:
+        given = arguments()
+        return measure(lambda: function(*given), device)
+
+    x, operands = arguments()
+    expected = x.clone()
+    function(x, operands)
+    pattern(expected, operands)
+    if not torch.equal(x, expected):
+        raise RuntimeError(f"{job.case} differs from eager with {job.contender}")
+    return timer
 
 
-def table(records: list[dict[str, Any]]) -> str:
-    entries = {(record["pattern"], record["contender"]): record for record in records}
-    lines = [
-        ["Pattern", *map(str.capitalize, CONTENDERS), "Stock peak MB", "Our peak MB"],
-        ["---", *["--:"] * 6],
-    ]
-    for name in dict.fromkeys(record["pattern"] for record in records):
-        times = [f"{time_of(entries[name, contender]):,.1f}" for contender in CONTENDERS]
-        peaks = [f"{entries[name, contender]['peak_bytes'] / 1e6:,.1f}" for contender in ("stock", "ours")]
-        lines.append([name, *times, *peaks])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
+    return processes.run(_prepare, chosen, device, workers)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.scatter", description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--patterns", default=".*", help=f"a regex over {', '.join(PATTERNS)}")
-    parser.add_argument("--workers", type=int, default=2, help="processes that compile side by side")
-    parser.add_argument("--json", type=Path, help="write the results here")
-    options = parser.parse_args()
-    names = [name for name in PATTERNS if re.fullmatch(options.patterns, name)]
-    if not names:
-        parser.error("nothing matches this pattern")
-
-    is_gpu = options.device.type == "cuda"
-    rows = 8192 if is_gpu else 1024
-    machine = (
-        torch.cuda.get_device_name(options.device) if is_gpu else f"CPU, {torch.get_num_threads()} threads"
-    )
-    records = run(names, options.device, rows, options.workers)
-    if options.json:
-        results = {"machine": machine, "torch": torch.__version__, "shape": f"{rows} x {COLUMNS}"}
-        options.json.write_text(as_json({**results, "writes": records}))
-    clock = "Kernel" if is_gpu else "Wall"
-    print(
-        f"{machine}, torch {torch.__version__}, float32 destination of {rows} x {COLUMNS}. {clock} time in µs.\n"
-    )
-    print(table(records))
-
-
-if __name__ == "__main__":
-    main()
+def table(records: Sequence[Record]) -> str:
+    lines = []
+    for (_, name), entries in by_row(records).items():
+        times = [cell(entries.get(who), digits=int("kernel_us" in records[0])) for who in CONTENDERS]
+        lines.append(
+            [name, *times, *(cell(entries.get(who), "peak_bytes", 1e6, 1) for who in ("stock", "ours"))]
+        )
+    return markdown(["Pattern", *map(str.capitalize, CONTENDERS), "Stock peak MB", "Our peak MB"], lines)

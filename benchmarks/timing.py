@@ -39,7 +39,7 @@ def measure(call: Callable[[], Any], device: torch.device, seconds: float = 0.5)
     evict, module = _evictor(device), torch.get_device_module(device)
     call()
     walls: list[float] = []
-    while len(walls) < 3 or (len(walls) < 15 and sum(walls) < seconds):
+    while len(walls) < 3 or (len(walls) < (15 if device.type == "cuda" else 60) and sum(walls) < seconds):
         evict()
         module.synchronize()
         start = time.perf_counter()

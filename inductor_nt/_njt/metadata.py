@@ -44,6 +44,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     Tensor.dim: lambda x: len(x._size),
     _getter("ndim"): lambda x: len(x._size),
     _getter("shape"): lambda x: torch.Size(x._size),
+    torch._nested_get_values: _unchanged(torch._nested_get_values),  # type: ignore[attr-defined]
     **{
         _getter(name): _unchanged(_getter(name))
         for name in ("requires_grad", "dtype", "device", "is_nested", "_base", "grad_fn")

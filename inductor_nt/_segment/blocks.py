@@ -27,6 +27,8 @@ def reduce(sequences: Layout, values: Rows, fold: Fold, **_: object) -> Blocks:
     # Wide rows give enough programs without cutting sequences finely.
     tile = max(512 if width >= 512 else 256, 8 * rows)
     unroll, stages = (2, 3) if not fold.paired and columns >= 16 and sequences.mean_length >= 64 else (4, 1)
+    if columns == 1:  # So little data that the longest tile sets the time. One pass takes all of it.
+        unroll = tile // rows
     return {
         "ROWS": rows,
         "COLUMNS": columns,

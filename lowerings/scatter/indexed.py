@@ -13,7 +13,8 @@ from torch._inductor.virtualized import V, ops
 from torch.fx import Node
 
 from ..builder import scalar, typical
-from .checks import after, raise_if
+from ..segment import cpp
+from .checks import after
 from .plan import ATOMIC_COST
 from .stores import Destination, store_into
 
@@ -96,24 +97,18 @@ def _fill_where(region: Any, mask: Any, value: Any, accumulate: bool) -> None:
 
 def _check_first(node: Node, index: Any, region: Any, size: sympy.Expr, wrap: bool) -> list[str]:
     """Check `index` before the write, where an assertion inside the kernel could end the process."""
-    if region.get_device().type != "cpu" or not config.assert_indirect_indexing:
+    if (
+        region.get_device().type != "cpu"
+        or config.cpu_backend != "cpp"
+        or not config.assert_indirect_indexing
+    ):
         return []
-    if parallel_num_threads() == 1 and not config.cpp.dynamic_threads:
+    if (parallel_num_threads() == 1 and not config.cpp.dynamic_threads) or index.get_numel() == 0:
         return []
     done = _checked.setdefault(V.graph, {})
     if (node, size, wrap) not in done:
         lowest = -size if wrap else sympy.S.Zero
-
-        def is_outside(position: Any) -> Any:
-            position = ops.to_dtype(position, torch.int64)
-            return ops.logical_or(ops.lt(position, scalar(lowest)), ops.ge(position, scalar(size)))
-
-        outside = lowering.make_pointwise(is_outside, override_return_dtype=torch.bool)(
-            _unexpanded(node, index)
-        )
-        extent = f"of size {size}" if size.is_number else "of the destination"
-        message = f"index out of bounds for a dimension {extent}"
-        done[node, size, wrap] = raise_if(lowering.reduce_any(outside), IndexError, message)
+        done[node, size, wrap] = [cpp.check_indices(_unexpanded(node, index), lowest, size)]
     return done[node, size, wrap]
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from inductor_nt._dtypes import accumulator
 from inductor_nt._segment.folds import Fold
 
-from ..builder import Node, Size, in_memory
+from ..builder import Node, Size, in_memory, view
 from .cpp_kernel import cpp_kernel
 from .operand import Operand
 
@@ -21,6 +21,15 @@ if TYPE_CHECKING:
 
 def check(sequences: Sequences) -> None:
     cpp_kernel("check.cpp.jinja", None, torch.int32, sequences, {})
+
+
+def check_indices(index: Node, lowest: Size, size: Size) -> str:
+    """Raises IndexError for an element outside `lowest` to `size`. Returns the name of the check."""
+    operands = {"index": Operand(view(index, [index.get_numel()]))}
+    context: dict[str, Any] = {"lowest": lowest, "limit": size, "wide": torch.int64}
+    return cpp_kernel(
+        "check_indices.cpp.jinja", None, torch.int64, None, operands, raises=IndexError, **context
+    ).get_name()
 
 
 def row_ids(sequences: Sequences) -> Node:

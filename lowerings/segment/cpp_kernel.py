@@ -39,6 +39,7 @@ from .operand import Operand
 if TYPE_CHECKING:
     from ..sequences import Sequences
 
+_CPU = torch.device("cpu")
 _TEMPLATES = templates_beside(__file__)
 
 
@@ -46,17 +47,18 @@ def cpp_kernel(
     template: str,
     size: Sequence[Size] | None,
     dtype: torch.dtype,
-    sequences: Sequences,
+    sequences: Sequences | None,
     operands: dict[str, Operand],
     fuse_consumers: bool = False,
     reads: Sequence[Node] = (),
+    raises: type[Exception] | None = None,
     **context: Any,
 ) -> Node:
     """`context` and the operands, by name, are for Jinja, as are `reads`: buffers that it takes by pointer.
 
-    With no `size`, the kernel has no output.
+    With no `size`, the kernel has no output. What it throws arrives as a RuntimeError, or as `raises`.
     """
-    layout = None if size is None else contiguous_layout(sequences.device, dtype, size)
+    layout = ir.NoneLayout(device=_CPU) if size is None else contiguous_layout(_CPU, dtype, size)
     context = {**context, **operands, "sequences": sequences, "reads": reads, "threads": config.cpp.threads}
 
     def make_kernel_render(
@@ -70,17 +72,20 @@ def cpp_kernel(
             source = kernel.source(template, context)
         with V.set_kernel_handler(kernel):
             scheduled = [V.graph.scheduler.name_to_node[node.get_operation_name()]]
-            name = V.graph.scheduler.get_backend(sequences.device).define_kernel(
-                source, scheduled, kernel.args
-            )
-        kernel.call_kernel(name, node)
+            name = V.graph.scheduler.get_backend(_CPU).define_kernel(source, scheduled, kernel.args)
+        if raises is None or V.graph.cpp_wrapper:
+            return kernel.call_kernel(name, node)
+        wrapper = V.graph.wrapper_code
+        wrapper.writeline(f"try: {name}({', '.join(map(str, kernel.args.python_argdefs()[1]))})")
+        wrapper.writeline(f"except RuntimeError as error: raise {raises.__name__}(*error.args) from None")
 
     if fuse_consumers:
         return ir.TensorBox.create(
             _Fusable(layout, *dependencies(sequences, operands.values()), make_kernel_render)
         )
-    node = GeneratedKernel(layout, sequences, operands.values(), emit, reads)
-    return None if size is None else ir.TensorBox.create(node)
+    sizes = [value for value in context.values() if isinstance(value, sympy.Expr)]
+    node = GeneratedKernel(layout, sequences, operands.values(), emit, reads, sizes)
+    return node if size is None else ir.TensorBox.create(node)
 
 
 class _Fusable(ir.CppTemplateBuffer):
@@ -136,7 +141,7 @@ class _Kernel(CppTemplateKernel):
         with LocalBufferContext(self.args) as scope:
             if local:
                 scope.add_local_buffer(
-                    ir.Buffer(name=local[0], layout=contiguous_layout(torch.device("cpu"), local[1], size))
+                    ir.Buffer(name=local[0], layout=contiguous_layout(_CPU, local[1], size))
                 )
             traced = LoopBody(
                 lambda index, _: body(index), (list(ranges), ()), ranges, list(ranges), ()

@@ -21,9 +21,13 @@ def contiguous_layout(device: torch.device, dtype: torch.dtype, size: Sequence[S
     return ir.FixedLayout(device, dtype, [sympy.sympify(extent) for extent in size])
 
 
-def dependencies(sequences: Sequences, operands: Iterable[Operand]) -> tuple[list[Node], list[sympy.Expr]]:
+def dependencies(
+    sequences: Sequences | None, operands: Iterable[Operand]
+) -> tuple[list[Node], list[sympy.Expr]]:
     """The buffers and the size symbols that must exist before a kernel runs."""
-    buffers, symbols = list(sequences.tensors), [sequences.total, sequences.batch]
+    buffers, symbols = (
+        (list(sequences.tensors), [sequences.total, sequences.batch]) if sequences else ([], [])
+    )
     for operand in operands:
         buffers += operand.buffers()
         symbols += operand.symbols()
@@ -31,20 +35,20 @@ def dependencies(sequences: Sequences, operands: Iterable[Operand]) -> tuple[lis
 
 
 class GeneratedKernel(ir.ExternKernel):
-    """`emit(node)` defines and calls the kernel, once layouts are final. With no layout there is no output."""
+    """`emit(node)` defines and calls the kernel, once layouts are final. A NoneLayout means no output."""
 
     def __init__(
         self,
         layout: Any,
-        sequences: Sequences,
+        sequences: Sequences | None,
         operands: Iterable[Operand],
         emit: Callable[[Any], None],
         reads: Sequence[Node] = (),
+        sizes: Sequence[Size] = (),
     ) -> None:
         buffers, symbols = dependencies(sequences, operands)
         buffers += reads
-        layout = layout or ir.NoneLayout(device=sequences.device)
-        super().__init__(None, layout, self.unwrap_storage(buffers), constant_args=symbols)
+        super().__init__(None, layout, self.unwrap_storage(buffers), constant_args=[*symbols, *sizes])
         self.emit = emit
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)

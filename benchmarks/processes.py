@@ -1,0 +1,92 @@
+"""Run many jobs: compile and check them side by side, then time them one at a time."""
+
+from __future__ import annotations
+
+import multiprocessing.connection
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+import inductor_nt
+
+Record = dict[str, Any]
+
+
+class Job(NamedTuple):
+    workload: str
+    case: str
+    contender: str
+
+    @property
+    def has_plugin(self) -> bool:
+        return self.contender.startswith("ours")
+
+
+# Compiles and checks a job. What it returns times the job, and holds no large tensors until then.
+Prepare = Callable[[Job, torch.device], Callable[[], Record]]
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
+
+
+def _work(
+    prepare: Prepare, jobs: Sequence[Job], device: torch.device, ready: Any, turn: Any, results: Any
+) -> None:
+    warnings.simplefilter("ignore")
+    if not jobs[0].has_plugin:
+        inductor_nt.disable()
+    try:
+        timers = []
+        for job in jobs:
+            timers.append(prepare(job, device))
+            torch.cuda.empty_cache()
+    finally:
+        ready.wait()
+    records = {}
+    with turn:
+        for job, timer in zip(jobs, timers):
+            records[job] = job._asdict() | timer()
+            torch.cuda.empty_cache()
+        print(f"timed {len(jobs)} more", file=sys.stderr, flush=True)
+    results.put(records)
+    ready.wait()  # Leaving takes a core for a while.
+
+
+def run_shares(prepare: Prepare, shares: Sequence[Sequence[Job]], device: torch.device) -> dict[Job, Record]:
+    """A new process for each share. The plugin is on or off for all of a process."""
+    context = multiprocessing.get_context("spawn")
+    ready, turn, results = context.Barrier(len(shares)), context.Lock(), context.Queue()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    processes = [
+        context.Process(target=_work, args=(prepare, share, device, ready, turn, results), daemon=True)
+        for share in shares
+    ]
+    for process in processes:
+        process.start()
+    records = {job: record for _ in processes for job, record in _next_result(results, processes).items()}
+    for process in processes:
+        process.join()
+    return records
+
+
+def run(prepare: Prepare, jobs: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
+    # An odd number for each side, so that every process gets eager jobs and compiled ones in equal measure.
+    count = max(workers // 2 - 1, 0) | 1
+    sides = [[job for job in jobs if job.has_plugin == side] for side in (True, False)]
+    shares = [side[i::count] for side in sides for i in range(min(count, len(side)))]
+    records = run_shares(prepare, shares, device)
+    return [records[job] for job in jobs]
+
+
+def _next_result(results: Any, processes: list[Any]) -> Any:
+    while results.empty():
+        multiprocessing.connection.wait([process.sentinel for process in processes], timeout=0.2)
+        if any(process.exitcode for process in processes):
+            raise SystemExit("a benchmark process died")
+    return results.get()
