@@ -7,12 +7,15 @@ from typing import Any
 
 from torch._inductor import decomposition, ir, lowering
 from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from inductor_nt import _decisions
 from inductor_nt._dtypes import require_dtype
 from inductor_nt._patches import Patches
 
 from .builder import specialise_alignment
+
+_METAL_LIMIT = 2**31
 
 
 class Decline(Exception):
@@ -35,11 +38,13 @@ def install_decompositions(patches: Patches, table: Mapping[Any, Callable[..., A
 def _or_fallback(op: Any, lower: Callable[..., Any]) -> Callable[..., Any]:
     def lower_or_fall_back(*args: Any, **kwargs: Any) -> Any:
         node = V.graph.current_node
-        for source in (node, *node.all_input_nodes):
-            value = source.meta.get("val")
-            if hasattr(value, "dtype") and value.dim() > 0:
-                require_dtype(value.device, value.dtype)
+        values = [source.meta.get("val") for source in (node, *node.all_input_nodes)]
+        tensors = [value for value in values if hasattr(value, "dtype") and value.dim() > 0]
+        for tensor in tensors:
+            require_dtype(tensor.device, tensor.dtype)
         try:
+            if any(x.device.type == "mps" and guard_or_false(x.numel() >= _METAL_LIMIT) for x in tensors):
+                raise Decline("Inductor's Metal kernels index in 32 bits")
             if lowering.fallback_node_due_to_unsupported_type(node):
                 raise Decline("Inductor generates no code for this dtype")
             for operand in (arg for arg in args if isinstance(arg, ir.TensorBox)):

@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch._inductor.virtualized import V, ops
 
-from inductor_nt._primitives.checks import BAD_OFFSETS
+from inductor_nt._primitives.checks import BAD_OFFSETS, check_batch_limit
 
 from .builder import Index, Node, Size, Value, as_index, full, in_memory, is_empty, scalar, typical
 from .segment.backend import backend_for
@@ -44,6 +44,7 @@ class Sequences:
         self.lengths = None if lengths is None else in_memory(lengths)
         self.total = sympy.sympify(total)
         self.batch = sympy.sympify(offsets.get_size()[0] - 1)
+        check_batch_limit(typical(self.batch))
         self.device = offsets.get_device()
         self._offset = _loader(self.offsets)
         self._length = None if self.lengths is None else _loader(self.lengths)

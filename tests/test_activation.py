@@ -166,3 +166,48 @@ with warnings.catch_warnings(record=True) as caught:
 print(json.dumps([[str(w.message).split(" stays")[0] for w in caught if "inductor_nt" in str(w.message)], is_active()]))
 """
     assert run(program)[0] == [["inductor_nt: removal of padding"], [True, True]]
+
+
+def test_an_op_that_breaks_the_graph_compiles_none_of_our_frames():
+    torch._dynamo.reset()
+    files = set()
+
+    def backend(graph, inputs):
+        files.add(Path(torch._guards.TracingContext.get().traced_code[0].co_filename).name)
+        return graph
+
+    def model(x):
+        return repr(x * 2), [rows.sum() for rows in x.unbind()]
+
+    x = torch.nested.nested_tensor([torch.ones(1), torch.ones(3)], layout=torch.jagged)
+    assert torch.compile(model, backend=backend)(x)[1] == [1, 3]
+    assert files == {"test_activation.py"}
+
+
+def test_quick_answers_about_an_njt_are_those_of_stock():
+    def answers(x):
+        found = [
+            x.size(),
+            x.size(-1),
+            x.size(dim=1),
+            x.shape,
+            x.stride(),
+            x.stride(0),
+            x.dim(),
+            x.ndim,
+            x.layout,
+        ]
+        found += [x.requires_grad, x.dtype, x.device, x.is_nested, x._base is None, x.values()._base is None]
+        with pytest.raises(IndexError):
+            x.size(4)
+        return [(type(answer), answer) for answer in found]
+
+    x = torch.nested.nested_tensor([torch.ones(1, 2, 3), torch.ones(3, 2, 3)], layout=torch.jagged).transpose(
+        1, 2
+    )
+    ours = answers(x)
+    inductor_nt.disable()
+    try:
+        assert answers(x) == ours
+    finally:
+        inductor_nt.enable()

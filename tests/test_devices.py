@@ -1,6 +1,7 @@
 """Eager NJT on MPS and XPU: every ATen op that it runs must have a kernel there."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -45,7 +46,11 @@ class Recorder(TorchDispatchMode):
 
 @contextlib.contextmanager
 def fake(name):
-    with pretend(name), FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True):
+    with (
+        mock.patch("torch.cuda.is_available", lambda: False),  # Or fake tensors would start up their device.
+        pretend(name),
+        FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True),
+    ):
         yield torch.device(name, 0)
 
 

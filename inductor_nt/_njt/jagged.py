@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -22,8 +23,9 @@ def is_plain(x: Any) -> bool:
     return x._lengths is None and x._ragged_idx == 1
 
 
-def wrap_dim(x: Tensor, dim: int) -> int:
-    return canonicalize_dim(x.dim(), dim)
+def wrap_dim(x: Tensor, dim: SupportsIndex, added: int = 0) -> int:
+    """A dim of `x`, or of a result with `added` more. As for dense ops, a symbolic one is specialised."""
+    return canonicalize_dim(x.dim() + added, operator.index(dim))
 
 
 def wrap_dims(x: Tensor, dims: int | Sequence[int] | None) -> list[int]:

@@ -39,8 +39,8 @@ def _getter(name: str) -> Any:
 
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    Tensor.size: lambda x, dim=None: _whole_or_one(torch.Size(x._size), dim),
-    Tensor.stride: lambda x, dim=None: _whole_or_one(x._strides, dim),
+    Tensor.size: lambda x, *dim: _whole_or_one(torch.Size(x._size), *dim),
+    Tensor.stride: lambda x, *dim: _whole_or_one(x._strides, *dim),
     Tensor.dim: lambda x: len(x._size),
     _getter("ndim"): lambda x: len(x._size),
     _getter("shape"): lambda x: torch.Size(x._size),

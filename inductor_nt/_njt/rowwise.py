@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._prims_common import canonicalize_dim
 from torch.nested._internal import ops as stock
 
 from .dispatch import decline, overrides, overrides_aten
@@ -21,7 +20,7 @@ def _within_rows(input: Any, dim: Any, dense: Callable[[Tensor, int], Any]) -> A
     """Apply `dense`, which keeps the rank or drops `dim`, to the values."""
     if (
         not is_njt(input)
-        or not isinstance(dim, int)
+        or not hasattr(dim, "__index__")
         or (dim := wrap_dim(input, dim)) in (0, input._ragged_idx)
     ):
         return NotImplemented
@@ -63,7 +62,7 @@ def squeeze(input: Tensor, *dims: Any, dim: Any = None) -> Tensor:
 
 @overrides("unsqueeze")
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
-    if (dim := canonicalize_dim(input.dim() + 1, dim)) == 0:
+    if (dim := wrap_dim(input, dim, added=1)) == 0:
         return NotImplemented
     x = Jagged.of(input)
     x = x._replace(ragged_dim=x.ragged_dim + (dim <= x.ragged_dim))
@@ -116,7 +115,7 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
 
 @overrides("stack")
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    if not all(map(is_njt, tensors)) or canonicalize_dim(tensors[0].dim() + 1, dim) == 0:
+    if not all(map(is_njt, tensors)) or wrap_dim(tensors[0], dim, added=1) == 0:
         return NotImplemented
     return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
 

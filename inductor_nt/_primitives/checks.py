@@ -26,9 +26,16 @@ def check_offsets(offsets: Tensor, lengths: Tensor | None, device: torch.device)
     torch._check_value(
         offsets.shape[0] >= 1, lambda: "inductor_nt: expected B + 1 offsets for B sequences, but got none"
     )
+    if isinstance(offsets.shape[0], int):
+        check_batch_limit(offsets.shape[0] - 1)
     if lengths is not None:
         check_indices("lengths", lengths, device)
         check_batch("lengths", lengths, offsets)
+
+
+def check_batch_limit(batch: int) -> None:
+    if batch >= 2**31:  # Row ids have 32 bits.
+        raise ValueError(f"inductor_nt: expected fewer than 2**31 sequences, but got {batch}")
 
 
 def check_jagged(values: Tensor, offsets: Tensor, lengths: Tensor | None, min_dim: int = 1) -> None:

@@ -16,7 +16,7 @@ from .scan import scan_runs
 from .sequences import along_rows, owners
 
 # A float sum adds this many rows at a time, and then the partial sums.
-_PIECE = 256
+_PIECE = 64
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
     "prod": torch.mul,

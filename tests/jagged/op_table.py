@@ -153,7 +153,11 @@ ROWS = [
         ("x[:, a:b]", lambda t: t.x[:, :2], {"syncs": True}),
         ("x[:, a:b]", lambda t: t.x[:, -4:], {"syncs": True}),
         ("x[:, a:b]", lambda t: numeric(t.x)[:, 1:] * numeric(t.y)[:, :-1], {"syncs": True}),
-        ("x[:, a:b]", lambda t: t.x[(*[slice(None)] * t.j, slice(1, -1))], {"syncs": True, "rank": None}),
+        (
+            "x[:, a:b]",
+            lambda t: t.x[(*(slice(None) for _ in range(t.j)), slice(1, -1))],
+            {"syncs": True, "rank": None},
+        ),
         ("cat", lambda t: torch.cat([t.q, t.x, t.y], t.j), {"syncs": True, "rank": None}),
         ("contiguous", lambda t: t.x.contiguous(), {"syncs": True, "rank": None}),
         integers=True,

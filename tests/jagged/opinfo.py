@@ -9,6 +9,7 @@ import argparse
 import collections
 import copy
 import functools
+import gc
 import multiprocessing
 import re
 import sys
@@ -129,6 +130,7 @@ def compare(name, check, device="cpu"):
 
 def _job(job):
     torch.set_num_threads(1)
+    gc.set_threshold(50_000, 20, 20)
     return job, *compare(*job)
 
 

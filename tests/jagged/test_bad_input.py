@@ -83,6 +83,7 @@ WRONG_FORM = {
     "lengths of dtype int32 or int64, but got torch.bool": lambda: ops.sum(V, O, lengths=O[1:] > 0),
     r"1-D offsets, but got shape \(1, 3\)": lambda: ops.softmax(V, O[None]),
     "offsets on device cpu, but got meta": lambda: ops.to_padded(V, O.to("meta"), 3),
+    "fewer than 2..31 sequences": lambda: ops.sum(V, O[:1].expand(2**31 + 1)),
     "B . 1 offsets": lambda: ops.cumsum(V, O[:0]),
     "describe 2 sequences, but lengths has batch size 3": lambda: ops.amax(V, O, lengths=O),
     "describe 2 sequences, but padded has batch size 5": lambda: ops.from_padded(V, O, 5),

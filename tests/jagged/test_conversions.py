@@ -1,6 +1,7 @@
 """Jagged to padded and back: ATen's two ops, to_padded_tensor and from_padded."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -341,3 +342,17 @@ def test_unbind_with_margins():
     values = form.values()
     parts = form.njt(values, *form.layout()).unbind()
     assert [part.tolist() for part in parts] == [part.tolist() for part in form.split(values)]
+
+
+@pytest.mark.targets("cuda")
+def test_triton_learns_that_symbolic_sizes_are_multiples_of_16(target):
+    """Or each element would load the offsets for itself."""
+    values, offsets = (
+        torch.randn(50, 32, device=target.device),
+        torch.tensor([0, 3, 20, 50], device=target.device),
+    )
+    padded = target.compile(lambda v, o, width: ops.to_padded(v, o, width), dynamic=True)(values, offsets, 31)
+    assert torch.equal(padded[1, :17], values[3:20])
+    (source,) = target.sources
+    arguments = re.search(r"def triton_poi\w+\((.*?)\)", source)[1].split(", ")
+    assert f"({arguments.index('xnumel')},): [['tt.divisibility', 16]]" in source

@@ -30,7 +30,7 @@ ENDS = {
     "logsumexp": lambda x, t: x.logsumexp(t.j),
     "mean of all": lambda x, t: x.mean(tuple(range(1, x.dim()))),
     "prod": lambda x, t: (1 + x / 64).prod(t.j),
-    "tail": lambda x, t: x[(*[slice(None)] * t.j, slice(1, None))].sum(t.j),
+    "tail": lambda x, t: x[(*(slice(None) for _ in range(t.j)), slice(1, None))].sum(t.j),
     "joined": lambda x, t: torch.cat([x, t.q], t.j).var(t.j, correction=0),
     "matmul": lambda x, t: x @ t.w,
     "contract": lambda x, t: x.mT @ t.y / 8,

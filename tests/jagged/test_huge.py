@@ -58,3 +58,13 @@ def test_more_elements_than_int32_counts():
         assert padded[2, :4, -1].tolist() == [1, 1, 3, -1]
     for fn in both(lambda p, o: ops.from_padded(p, o, rows)):
         assert fn(padded, offsets)[-4:, -1].tolist() == [0, 1, 1, 3]
+
+
+@pytest.mark.targets("mps")
+def test_metal_leaves_tensors_past_its_limit_to_the_eager_op(target, monkeypatch):
+    monkeypatch.setattr("inductor_nt.lowerings.registry._METAL_LIMIT", 20)
+    compiled = target.compile(ops.to_padded, dynamic=True)
+    values, offsets = torch.ones(5, device=target.device), torch.tensor([0, 2, 5], device=target.device)
+    for width, fallbacks in ((9, []), (10, ["inductor_nt.to_padded.default"])):
+        assert compiled(values, offsets, width).sum(1).tolist() == [2, 3]
+        assert target.fallbacks() == fallbacks

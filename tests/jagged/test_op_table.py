@@ -97,8 +97,9 @@ def test_activation_checkpointing(device):
 
 @pytest.mark.parametrize("form", ["transposed", "1d", "all_empty"])
 def test_traces_as_one_graph(form):
+    """With `dynamic`, the number of the ragged dim is symbolic too."""
     torch._dynamo.reset()
-    wrap = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+    wrap = functools.partial(torch.compile, backend="aot_eager", fullgraph=True, dynamic=form == "1d")
     assert check_rows(
         [row for row in ROWS if row.rank is None or row.syncs], FORMS[form], torch.float64, "cpu", wrap
     )

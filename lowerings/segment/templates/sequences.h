@@ -25,6 +25,7 @@ struct Sequences {
   Sequences(const Offset* offsets, const Length* lengths, int64_t batch, int64_t total)
       : offsets(offsets), lengths(lengths), batch(batch), total(total) {
     using std::to_string;
+    if (batch > INT32_MAX) fail("expected fewer than 2**31 sequences, but got " + to_string(batch));
     for (int64_t b = 0; b < batch; b++) {
       const int64_t start = offsets[b], limit = offsets[b + 1];
       if (start < 0)
