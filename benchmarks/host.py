@@ -51,7 +51,7 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
 
 
 def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
-    return processes.run(_prepare, chosen, device, workers=2)
+    return processes.run(_prepare, chosen, device, workers=2, rounds=10 if device.type == "cpu" else 1)
 
 
 def table(records: Sequence[Record]) -> str:

@@ -35,7 +35,13 @@ def describe(error: Exception) -> str:
 
 
 def _work(
-    prepare: Prepare, jobs: Sequence[Job], device: torch.device, ready: Any, turn: Any, results: Any
+    prepare: Prepare,
+    jobs: Sequence[Job],
+    device: torch.device,
+    rounds: int,
+    ready: Any,
+    turn: Any,
+    results: Any,
 ) -> None:
     warnings.simplefilter("ignore")
     if not jobs[0].has_plugin:
@@ -47,24 +53,34 @@ def _work(
             torch.cuda.empty_cache()
     finally:
         ready.wait()
-    records = {}
-    with turn:
-        for job, timer in zip(jobs, timers):
-            records[job] = job._asdict() | timer()
-            torch.cuda.empty_cache()
-        print(f"timed {len(jobs)} more", file=sys.stderr, flush=True)
-    results.put(records)
-    ready.wait()  # Leaving takes a core for a while.
+    records: dict[Job, list[Record]] = {job: [] for job in jobs}
+    for _ in range(rounds):
+        with turn:
+            for job, timer in zip(jobs, timers):
+                records[job].append(job._asdict() | timer())
+                torch.cuda.empty_cache()
+            print(f"timed {len(jobs)} more", file=sys.stderr, flush=True)
+        ready.wait()  # Also because leaving takes a core for a while.
+    results.put(
+        {job: min(tries, key=lambda record: record.get("wall_us", 0)) for job, tries in records.items()}
+    )
 
 
-def run_shares(prepare: Prepare, shares: Sequence[Sequence[Job]], device: torch.device) -> dict[Job, Record]:
-    """A new process for each share. The plugin is on or off for all of a process."""
+def run_shares(
+    prepare: Prepare, shares: Sequence[Sequence[Job]], device: torch.device, rounds: int = 1
+) -> dict[Job, Record]:
+    """A new process for each share. The plugin is on or off for all of a process.
+
+    With several `rounds` the processes take turns and the fastest counts, which evens out a machine that drifts.
+    """
     context = multiprocessing.get_context("spawn")
     ready, turn, results = context.Barrier(len(shares)), context.Lock(), context.Queue()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     processes = [
-        context.Process(target=_work, args=(prepare, share, device, ready, turn, results), daemon=True)
+        context.Process(
+            target=_work, args=(prepare, share, device, rounds, ready, turn, results), daemon=True
+        )
         for share in shares
     ]
     for process in processes:
@@ -75,18 +91,21 @@ def run_shares(prepare: Prepare, shares: Sequence[Sequence[Job]], device: torch.
     return records
 
 
-def run(prepare: Prepare, jobs: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
+def run(
+    prepare: Prepare, jobs: Sequence[Job], device: torch.device, workers: int, rounds: int = 1
+) -> list[Record]:
     # An odd number for each side, so that every process gets eager jobs and compiled ones in equal measure.
     count = max(workers // 2 - 1, 0) | 1
     sides = [[job for job in jobs if job.has_plugin == side] for side in (True, False)]
     shares = [side[i::count] for side in sides for i in range(min(count, len(side)))]
-    records = run_shares(prepare, shares, device)
+    records = run_shares(prepare, shares, device, rounds)
     return [records[job] for job in jobs]
 
 
 def _next_result(results: Any, processes: list[Any]) -> Any:
     while results.empty():
-        multiprocessing.connection.wait([process.sentinel for process in processes], timeout=0.2)
+        alive = [process.sentinel for process in processes if process.is_alive()]
+        multiprocessing.connection.wait(alive, timeout=0.2)
         if any(process.exitcode for process in processes):
             raise SystemExit("a benchmark process died")
     return results.get()

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
+
+import inductor_nt
 
 from . import processes
 from .processes import Job, Record
@@ -113,28 +118,57 @@ def jobs(device: torch.device) -> list[Job]:
     return [Job("writes", name, contender) for name in PATTERNS for contender in CONTENDERS]
 
 
-def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
-    pattern, rows = PATTERNS[job.case], 8192 if device.type == "cuda" else 1024
+def _rows(device: torch.device) -> int:
+    return 8192 if device.type == "cuda" else 1024
+
+
+def _destination(job: Job, device: torch.device) -> Tensor:
+    return torch.ones(_rows(device) * CONTENDERS[job.contender], COLUMNS, device=device)
+
+
+def _checked(job: Job, x: Tensor, operands: Operands) -> Callable[[Tensor, Operands], Any]:
+    pattern, expected = PATTERNS[job.case], x.clone()
     function = pattern if job.contender == "eager" else torch.compile(pattern, fullgraph=True, dynamic=False)
-
-    def arguments() -> tuple[Tensor, Operands]:
-        return torch.ones(rows * CONTENDERS[job.contender], COLUMNS, device=device), Operands(rows, device)
-
-    def timer() -> Record:
-        given = arguments()
-        return measure(lambda: function(*given), device)
-
-    x, operands = arguments()
-    expected = x.clone()
     function(x, operands)
     pattern(expected, operands)
     if not torch.equal(x, expected):
         raise RuntimeError(f"{job.case} differs from eager with {job.contender}")
+    return function
+
+
+def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
+    function = _checked(job, _destination(job, device), Operands(_rows(device), device))
+
+    def timer() -> Record:
+        given = _destination(job, device), Operands(_rows(device), device)
+        return measure(lambda: function(*given), device)
+
     return timer
 
 
+def _in_turns(jobs: Sequence[Job], device: torch.device) -> list[Record]:
+    """On the CPU, a cold write takes a quarter more or less with its place in memory and with the moment. So the
+    contenders share one process and its tensors, and take three turns each, of which the fastest counts."""
+    operands = Operands(_rows(device), device)
+    destinations = {CONTENDERS[job.contender]: _destination(job, device) for job in jobs}
+    functions, timings = {}, defaultdict(list)
+    for job in [*jobs] * 3:
+        (inductor_nt.enable if job.has_plugin else inductor_nt.disable)()
+        x = destinations[CONTENDERS[job.contender]]
+        if job not in functions:
+            functions[job] = _checked(job, x, operands)
+        timings[job].append(measure(partial(functions[job], x, operands), device, seconds=0.02))
+    return [job._asdict() | min(timings[job], key=lambda timed: timed["wall_us"]) for job in jobs]
+
+
 def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
-    return processes.run(_prepare, chosen, device, workers)
+    if device.type != "cpu":
+        return processes.run(_prepare, chosen, device, workers)
+    return [
+        record
+        for _, jobs in groupby(chosen, lambda job: job.case)
+        for record in _in_turns(list(jobs), device)
+    ]
 
 
 def table(records: Sequence[Record]) -> str:

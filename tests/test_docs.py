@@ -38,6 +38,14 @@ def test_links_lead_somewhere():
             assert (page.parent / link).exists(), f"{page.name} links to {link}"
 
 
+def test_benchmark_tables_show_the_stored_results(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.publish import with_tables
+
+    pages = [page.read_text() for page in (ROOT / "docs").glob("*.md") if "<!-- table" in page.read_text()]
+    assert pages and all(with_tables(page) == page for page in pages)
+
+
 def test_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in (ROOT / "docs").glob("*.md") if f"docs/{page.name}" not in readme] == []
