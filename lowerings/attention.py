@@ -14,12 +14,12 @@ import torch
 from torch._inductor import config, ir, lowering
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.virtualized import V
-from torch.utils._sympy.functions import FloorDiv
 
 from inductor_nt import _decisions
 from inductor_nt._attention import dropout, primitive, tilings
 from inductor_nt._patches import Patches
 from inductor_nt._primitives.kernels import HALF_OR_SINGLE
+from inductor_nt._segment.tiling import tiles
 
 from .builder import Node, in_memory, is_empty
 from .segment.triton_kernel import triton_kernel
@@ -103,7 +103,7 @@ class _Call:
         strided = [*self.inputs, *grad_out]
         return triton_kernel(
             "attention.triton.jinja",
-            (FloorDiv(size[0], tiling.TILE) + self.queries.batch + 2) * size[1],
+            tiles(sides[0], tiling.TILE) * size[1],
             size,
             dtype,
             self.queries,

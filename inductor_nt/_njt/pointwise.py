@@ -110,7 +110,8 @@ def _broadcast_without_padding(patches: Patches) -> None:
     def binary(func: Callable[..., Tensor], a: Any, b: Any, *args: Any, **kwargs: Any) -> Tensor:
         like, other = (a, b) if is_njt(a) else (b, a)
         if is_njt(like) and not is_njt(other) and not _too_many_dims([other], like):
-            other = _as_njt(other, like, Jagged.of(like))
+            # Asked first, because taking the NJT apart costs a view on every op with a scalar.
+            other = other if _stock_lines_up([other], like) else _as_njt(other, like, Jagged.of(like))
             a, b = (like, other) if like is a else (other, like)
         if (
             is_njt(a)

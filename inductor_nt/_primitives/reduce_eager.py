@@ -74,6 +74,11 @@ def logsumexp(values: Tensor, offsets: Tensor, lengths: Tensor | None) -> Tensor
 
 def _extreme(values: Tensor, offsets: Tensor, lengths: Tensor | None, largest: bool) -> Tensor:
     empty = extreme(values.dtype, highest=not largest, finite=True)
+    is_narrow = values.is_floating_point() and 0 < math.prod(values.shape[1:]) < 8
+    if is_narrow and (sizes := packed.sizes_of(offsets, lengths, values.shape[0])) is not None:
+        # Scalar code, but it needs no index for each row.
+        peaks = torch.segment_reduce(values, "max" if largest else "min", lengths=sizes, unsafe=True)
+        return peaks.masked_fill_(along_rows(sizes == 0, peaks), empty)
     return _scatter(values, offsets, lengths, "amax" if largest else "amin", empty)
 
 
@@ -83,15 +88,6 @@ def _scatter(values: Tensor, offsets: Tensor, lengths: Tensor | None, reduction:
         return _fold(values, offsets, lengths, reduction, empty)
     batch, total, trailing = offsets.shape[0] - 1, values.shape[0], values.shape[1:]
     rows = (values.byte() if values.dtype == torch.bool else values).reshape(total, math.prod(trailing))
-    if (
-        rows.is_floating_point()
-        and 0 < rows.shape[1] < 8
-        and (sizes := packed.sizes_of(offsets, lengths, total)) is not None
-    ):
-        peaks = torch.segment_reduce(
-            rows, reduction[1:], lengths=sizes, unsafe=True
-        )  # Scalar code, but lean.
-        return peaks.masked_fill_(sizes[:, None] == 0, empty).view(batch, *trailing)
     ids, inside = owners(offsets, lengths, total)
     index = ids.masked_fill_(~inside, batch)[:, None].expand(rows.shape)
     result = rows.new_full((batch + 1, rows.shape[1]), empty)

@@ -131,7 +131,7 @@ def _build(
         store_output=_store_output,
     )
     # Triton compiles a function from its source, which it looks up by the name of the file.
-    file = f"<{name} {_build.cache_info().misses} {hash(source):x}>"
+    file = f"<{name} {hash(source):x}>"
     linecache.cache[file] = (len(source), None, (source + "\n").splitlines(keepends=True), file)
     scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "triton_helpers": triton_helpers}
     exec(compile(source, file, "exec", dont_inherit=True), scope)

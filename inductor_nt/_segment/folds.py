@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from inductor_nt._dtypes import extreme
+from .._dtypes import extreme
 
 
 class Fold(NamedTuple):

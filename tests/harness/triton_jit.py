@@ -5,7 +5,6 @@ import functools
 
 import torch
 import triton
-import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
@@ -29,18 +28,12 @@ def _replace_launches(monkeypatch, launch):
     monkeypatch.setattr(_triton, "launching_on", lambda device: contextlib.nullcontext())
 
 
-def _loop(*bounds):
-    """Triton 3.6 turns a loop's bounds into integers in a way that NumPy 2.4 refuses."""
-    return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
-
-
 def interpret_launches(monkeypatch):
     """Kernels run on CPU tensors. Returns a list that collects their names."""
     names = []
 
     def launch(function, grid, arguments, constants, options):
         names.append(function.__name__)
-        monkeypatch.setitem(function.fn.__globals__, "range", _loop)
         signature = {name: mangle_type(value) for name, value in arguments.items()}
         kernel = functools.partial(function, **constants)
         triton_interpreter.launch(kernel, (*grid, 1, 1), arguments, signature, function.debug)
