@@ -13,7 +13,7 @@ import threading
 from functools import partial
 
 from ._import_hook import when_imported
-from ._patches import Patches
+from ._patches import Patches, import_feature
 
 # The module that a layer waits for -> the layer, a module with `install(patches)`.
 _LAYERS = {
@@ -58,7 +58,8 @@ def start() -> None:
 
 
 def _layer_is_ready(layer: str) -> None:
-    importlib.import_module(layer)  # Outside our lock, which must never wait for an import lock.
+    if import_feature(layer) is None:  # Outside our lock, which must never wait for an import lock.
+        return
     with _lock:
         if layer not in _ready:
             _ready.append(layer)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING, NamedTuple
 
-from torch._guards import TracingContext
+import torch
 
 if TYPE_CHECKING:
     from torch.fx import Node
@@ -31,7 +31,8 @@ def declined(op: object, why: str, node: Node | None = None) -> None:
 def _record(op: object, is_lowered: bool, reason: str, node: Node | None) -> None:
     if log.isEnabledFor(logging.INFO):
         # With no node, Dynamo is at work, and knows which of the user's lines it is tracing.
-        trace = node.meta.get("stack_trace") if node else "".join(TracingContext.extract_stack().format())
+        tracing = torch._guards.TracingContext
+        trace = node.meta.get("stack_trace") if node else "".join(tracing.extract_stack().format())
         decision = Decision(str(op), is_lowered, reason, trace)
         outcome = "lowered" if is_lowered else "declined"
         log.info("%s %s: %s", outcome, op, reason, extra={"decision": decision})

@@ -2,14 +2,36 @@
 
 from __future__ import annotations
 
+import importlib
 import warnings
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
 
+_MISSING_NAME = (ImportError, AttributeError, KeyError)
 _warned: set[str] = set()
+
+
+def _warn_once(feature: str, error: Exception) -> None:
+    if feature not in _warned:
+        _warned.add(feature)
+        warnings.warn(
+            f"inductor_nt: {feature} stays on stock PyTorch, because torch {torch.__version__} "
+            f"lacks a name that it needs ({error!r})",
+            stacklevel=3,
+        )
+
+
+def import_feature(module: str) -> ModuleType | None:
+    """One of our modules, or None and a warning if this torch lacks a name that it imports."""
+    try:
+        return importlib.import_module(module)
+    except _MISSING_NAME as error:
+        _warn_once(module, error)
+        return None
 
 
 class Patches:
@@ -61,12 +83,6 @@ class Patches:
         before = len(self._undo)
         try:
             yield
-        except (ImportError, AttributeError, KeyError) as error:
+        except _MISSING_NAME as error:
             self.undo(keep=before)
-            if name not in _warned:
-                _warned.add(name)
-                warnings.warn(
-                    f"inductor_nt: {name} stays on stock PyTorch, because torch {torch.__version__} "
-                    f"lacks a name that it needs ({error!r})",
-                    stacklevel=3,
-                )
+            _warn_once(name, error)

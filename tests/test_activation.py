@@ -168,6 +168,40 @@ print(json.dumps([[str(w.message).split(" stays")[0] for w in caught if "inducto
     assert run(program)[0] == [["inductor_nt: removal of padding"], [True, True]]
 
 
+@pytest.mark.parametrize(
+    "module, name, feature",
+    [
+        ("torch.nested._internal.nested_tensor", "_nt_view_dummy", "inductor_nt._njt"),
+        ("torch._functorch._aot_autograd.schemas", "MemoryFormatMeta", "inductor_nt._tracing"),
+        (
+            "torch._inductor.codegen.cpp_template_kernel",
+            "CppTemplateKernel",
+            "inductor_nt.lowerings.segment.cpp",
+        ),
+    ],
+)
+def test_programs_still_run_when_a_name_that_we_import_is_gone(module, name, feature):
+    program = f"""
+import builtins, warnings, torch._inductor.compile_fx, torch.nested._internal.ops
+stock_import = builtins.__import__
+def hiding(module, globals=None, locals=None, names=(), level=0):
+    if module == {module!r} and {name!r} in (names or ()) and globals["__name__"].startswith("inductor_nt"):
+        raise ImportError({name!r})
+    return stock_import(module, globals, locals, names, level)
+builtins.__import__ = hiding
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    from inductor_nt import ops
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        compiled = torch.compile(lambda v, o: (ops.sum(v, o), ops.amax(v, o), ops.to_padded(v, o, 2)), fullgraph=True)
+        results = compiled(torch.arange(3.0), torch.tensor([0, 1, 3]))
+print(json.dumps([[str(w.message).split(" stays")[0] for w in caught], [x.tolist() for x in results]]))
+"""
+    warned, results = run(program)[0]
+    assert warned.count(f"inductor_nt: {feature}") == 1
+    assert results == [[0, 3], [0, 2], [[0, 0], [1, 2]]]
+
+
 def test_an_op_that_breaks_the_graph_compiles_none_of_our_frames():
     torch._dynamo.reset()
     files = set()

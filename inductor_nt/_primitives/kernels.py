@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _triton
+from .._patches import import_feature
 
 # Triton has no matrix product of other dtypes on every device.
 HALF_OR_SINGLE = frozenset({torch.float16, torch.bfloat16, torch.float32})
@@ -30,7 +30,7 @@ def _has_kernels(device: torch.device) -> bool:
 
 @functools.cache
 def _module() -> Any:
-    return importlib.import_module("inductor_nt._segment.eager")
+    return import_feature("inductor_nt._segment.eager")
 
 
 def kernels_for(offsets: Tensor, *tensors: Tensor, dtypes: frozenset[torch.dtype] = _NUMBERS) -> Any:

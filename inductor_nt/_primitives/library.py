@@ -10,6 +10,12 @@ import torch
 LIBRARY = torch.library.Library("inductor_nt", "FRAGMENT")
 
 
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether anything but the eager kernels may see an op on `tensor`."""
+    in_mode = getattr(torch.utils._python_dispatch, "is_in_torch_dispatch_mode", lambda: True)
+    return torch.compiler.is_compiling() or type(tensor) is not torch.Tensor or in_mode()
+
+
 def define(
     schema: str,
     *,

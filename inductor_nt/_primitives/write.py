@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .checks import check_batch, check_indices, check_jagged, check_rank
-from .library import define
+from .library import define, is_traced
 from .rows import as_bits
 from .sequences import along_rows, lengths_of, locate
 
@@ -157,7 +156,6 @@ def copy_into_windows(
 ) -> Tensor:
     """Update `padded`, through the functional operator only where a tracer or autograd has to see it."""
     values = values.to(padded.dtype)
-    is_traced = torch.compiler.is_compiling() or type(padded) is not Tensor or is_in_torch_dispatch_mode()
-    if is_traced or padded.requires_grad or (values.requires_grad and torch.is_grad_enabled()):
+    if is_traced(padded) or padded.requires_grad or (values.requires_grad and torch.is_grad_enabled()):
         return padded.copy_(write_padded(padded, values, offsets, lengths, starts))
     return write_padded_(padded, values, offsets, lengths, starts)

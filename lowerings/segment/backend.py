@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING, Protocol, cast
 
 import torch
 from torch._inductor import config
+
+from inductor_nt._patches import import_feature
 
 from ..builder import Node
 from ..registry import Decline
@@ -58,4 +59,7 @@ _BACKENDS = {
 def backend_for(device: torch.device) -> Backend:
     if device.type not in _BACKENDS or not _BACKENDS[device.type][1]():
         raise Decline(f"there are no segment kernels for the code generator in use on {device.type}")
-    return cast(Backend, importlib.import_module(_BACKENDS[device.type][0], __package__))
+    module = import_feature(f"{__package__}{_BACKENDS[device.type][0]}")
+    if module is None:
+        raise Decline(f"this torch lacks a name that the segment kernels for {device.type} need")
+    return cast(Backend, module)
