@@ -58,6 +58,13 @@ def test_cpp_wrapper(device):
     check_attend(pooled, device)
 
 
+def test_cpp_wrapper_with_an_njt_built_inside_the_graph(device):
+    model = torch.compile(
+        lambda v, o, q: attend(Form().njt(v, o, None), q), fullgraph=True, options={"cpp_wrapper": True}
+    )
+    check_attend(lambda x, query: model(x.values(), x.offsets(), query), device, train=False)
+
+
 def test_inference_mode(device):
     with torch.inference_mode():
         for fn in (attend, torch.compile(attend, fullgraph=True)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -34,6 +35,12 @@ def padding_as(padding: Any, dtype: torch.dtype) -> Scalar:
     return (int(padding) - info.min) % 2**info.bits + info.min
 
 
+@functools.lru_cache(maxsize=64)
+def _padding_bits(padding: Scalar, spelling: str, dtype: torch.dtype) -> Any:
+    """`spelling` tells 0.0 from -0.0 in the cache's key."""
+    return as_bits(torch.tensor(padding_as(padding, dtype), dtype=dtype, device="cpu")).item()
+
+
 def _to_padded_fake(
     values: Tensor, offsets: Tensor, lengths: Tensor | None, width: int, padding: Scalar
 ) -> Tensor:
@@ -48,8 +55,7 @@ def _to_padded(
     check_jagged(values, offsets, lengths)
     check_size("width", width)
     batch, trailing = offsets.shape[0] - 1, values.shape[1:]
-    fill = as_bits(torch.tensor(padding_as(padding, values.dtype), dtype=values.dtype, device="cpu")).item()
-    bits = as_bits(values)
+    bits, fill = as_bits(values), _padding_bits(padding, repr(padding), values.dtype)
     if width > 0 and (kernels := kernels_for(offsets, bits)):
         padded = kernels.to_padded(bits.reshape(values.shape[0], -1), offsets, lengths, width, fill)
         return padded.view(values.dtype).view(batch, width, *trailing)

@@ -14,7 +14,7 @@ from . import reduce_eager
 from .checks import check_jagged
 from .gather import broadcast, eager_broadcast
 from .kernels import kernels_for
-from .library import define
+from .library import define, is_traced
 from .sequences import fill_outside
 
 
@@ -39,9 +39,14 @@ class _Saved(NamedTuple):
 
 def _extreme_gradient(grad: Tensor, saved: _Saved, largest: bool) -> Tensor:
     """As for dense tensors, ties share the gradient, and a NaN result gives NaN."""
-    ties = segment_ties(saved.values.detach(), saved.offsets, saved.lengths, largest)
-    grad = saved.spread(grad.masked_fill(saved.result.isnan(), torch.nan))
-    return grad * (ties > 0) / ties.clamp(min=1).to(accumulator(grad.dtype))
+    values, grad = saved.values.detach(), grad.masked_fill(saved.result.isnan(), torch.nan)
+    if is_traced(values) or saved.result.dtype != values.dtype:
+        ties = segment_ties(values, saved.offsets, saved.lengths, largest)
+        return saved.spread(grad) * (ties > 0) / ties.clamp(min=1).to(accumulator(grad.dtype))
+    # Eager mode stored both values and result, so comparing them is exact. That takes fewer passes.
+    at_peak = saved.spread(saved.result.detach()).eq_(values)
+    shares = grad / saved.reduce(at_peak, "sum").clamp_(min=1)
+    return saved.spread(shares.to(grad.dtype)).mul_(at_peak)
 
 
 def _prod_gradient(grad: Tensor, saved: _Saved) -> Tensor:

@@ -73,11 +73,17 @@ def logsumexp(values: Tensor, offsets: Tensor, lengths: Tensor | None) -> Tensor
 
 
 def _extreme(values: Tensor, offsets: Tensor, lengths: Tensor | None, largest: bool) -> Tensor:
-    empty = extreme(values.dtype, highest=not largest, finite=True)
+    fold, empty = "max" if largest else "min", extreme(values.dtype, highest=not largest, finite=True)
+    if values.is_cuda and values.is_floating_point() and values.numel() > 0 and offsets.shape[0] > 1:
+        # With no Triton. Atomics on one address for each row of a sequence are ten times slower than this.
+        starts, ends = checked_bounds(offsets, lengths, values.shape[0])
+        edges = torch.stack([starts, ends], 1).flatten()
+        peaks = torch.segment_reduce(values, fold, offsets=edges, unsafe=True)[::2]
+        return peaks.masked_fill(along_rows(starts == ends, peaks), empty)
     is_narrow = values.is_floating_point() and 0 < math.prod(values.shape[1:]) < 8
     if is_narrow and (sizes := packed.sizes_of(offsets, lengths, values.shape[0])) is not None:
         # Scalar code, but it needs no index for each row.
-        peaks = torch.segment_reduce(values, "max" if largest else "min", lengths=sizes, unsafe=True)
+        peaks = torch.segment_reduce(values, fold, lengths=sizes, unsafe=True)
         return peaks.masked_fill_(along_rows(sizes == 0, peaks), empty)
     return _scatter(values, offsets, lengths, "amax" if largest else "amin", empty)
 

@@ -68,7 +68,7 @@ def _as_words(bits: Tensor) -> Tensor:
     return bits
 
 
-def _move(template: str, height: int, words: Tensor, sequences: Sequences, **operands: Tensor) -> Tensor:
+def _move(template: str, height: int, words: Tensor, sequences: Sequences, **operands: Any) -> Tensor:
     width = words.shape[-1]
     elements = 8192 // max(words.element_size(), 4)
     columns = block(width, 1, 128)
@@ -87,6 +87,6 @@ def from_padded(bits: Tensor, offsets: Tensor, lengths: Tensor | None, total: in
 def to_padded(bits: Tensor, offsets: Tensor, lengths: Tensor | None, longest: int, fill: int) -> Tensor:
     """(N, width) integers -> (B * longest, width)"""
     sequences, words = _sequences(offsets, lengths, bits.shape[0]), _as_words(bits)
-    word = bits.new_full((words.element_size() // bits.element_size(),), fill).view(words.dtype)
-    operands = {"values": words, "fill": word.expand(sequences.batch, longest)}
+    filled = fill.to_bytes(bits.element_size(), "little", signed=True) * (words.itemsize // bits.itemsize)
+    operands = {"values": words, "longest": longest, "fill": int.from_bytes(filled, "little", signed=True)}
     return _move("pad.triton.jinja", sequences.batch * longest, words, sequences, **operands).view(bits.dtype)

@@ -55,25 +55,33 @@ def kernel(
     constants: dict[str, Any],
     **context: Any,
 ) -> Tensor:
-    """A `launches.Kernel`."""
+    """A `launches.Kernel`. An operand may also be an int."""
     out = sequences.offsets.new_empty(size, dtype=dtype)
-    tensors = {name: x.tensor if isinstance(x, Operand) else x for name, x in operands.items()}
-    extents = (max(x.numel(), x.untyped_storage().nbytes() // x.element_size()) for x in tensors.values())
-    # Doubled, because masked lanes count past the end.
-    reach = 2 * max(sequences.total, sequences.batch, out.numel(), *extents)
+    batch = sequences.batch
+    arguments, reach = [out, *sequences, batch], max(sequences.total, batch, out.numel())
+    ranks: list[tuple[str, int | None]] = []
+    for name, operand in operands.items():
+        if isinstance(operand, int):
+            arguments.append(operand)
+            ranks.append((name, None))
+            continue
+        x = operand.tensor if isinstance(operand, Operand) else operand
+        strides = x.stride()
+        arguments += (x, *x.shape[1:], *strides)
+        ranks.append((name, len(strides)))
+        reach = max(reach, x.numel(), x.untyped_storage().nbytes() // x.itemsize)
+    # Half of the range, because masked lanes count past the end.
+    index_dtype = "tl.int32" if reach < 2**30 else "tl.int64"
     function = _build(
         template,
         sequences.lengths is not None,
-        tuple((name, x.dim()) for name, x in tensors.items()),
-        (*constants.items(), ("INDEX_DTYPE", "tl.int32" if reach < 2**31 else "tl.int64")),
+        tuple(ranks),
+        (*constants.items(), ("INDEX_DTYPE", index_dtype)),
         tuple(context.items()),
     )
     with _triton.launching_on(out.device):
         function[(programs,)](
-            out,
-            *sequences,
-            sequences.batch,
-            *(argument for x in tensors.values() for argument in (x, *x.shape[1:], *x.stride())),
+            *arguments,
             num_warps=constants["WARPS"],
             num_stages=constants.get("STAGES", 1),
             sanitize_overflow=False,
@@ -102,14 +110,15 @@ def _store_output(index: tuple[str, str], value: str, mask: str, **_: object) ->
 def _build(
     template: str,
     has_lengths: bool,
-    ranks: tuple[tuple[str, int], ...],
+    ranks: tuple[tuple[str, int | None], ...],
     constants: tuple[tuple[str, Any], ...],
     context: tuple[tuple[str, Any], ...],
 ) -> Any:
-    operands = {name: _names(name, rank) for name, rank in ranks}
+    operands = {name: f"given_{name}" if rank is None else _names(name, rank) for name, rank in ranks}
     parameters = ["out", "given_offsets", "given_lengths", "given_total", "given_batch"]
-    for operand in operands.values():
-        parameters += [operand.pointer, *operand.size[1:], *operand.strides]
+    for x in operands.values():
+        parameters += [x] if isinstance(x, str) else [x.pointer, *x.size[1:], *x.strides]
+    numbers = ["given_total", "given_batch", *(x for x in operands.values() if isinstance(x, str))]
     name = "inductor_nt_" + template.partition(".")[0]
     head = f"def {name}({', '.join(parameters)}):"
     head += "".join(f"\n    {constant}: tl.constexpr = {value}" for constant, value in constants)
@@ -135,4 +144,4 @@ def _build(
     linecache.cache[file] = (len(source), None, (source + "\n").splitlines(keepends=True), file)
     scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "triton_helpers": triton_helpers}
     exec(compile(source, file, "exec", dont_inherit=True), scope)
-    return triton.jit(scope[name], do_not_specialize=["given_total", "given_batch"], debug=True)
+    return triton.jit(scope[name], do_not_specialize=numbers, debug=True)

@@ -127,3 +127,5 @@ def test_without_a_working_triton_aten_ops_run(monkeypatch):
     monkeypatch.setattr(kernels, "_module", None)
     form = Form(holes=True)
     check_folds(FOLDS, form, form.values(device="cuda"), run_folds(FOLDS))
+    form, values = nan_infinities_and_ties(long=600)
+    check_folds(FOLDS, form, values.cuda(), run_folds(FOLDS))
