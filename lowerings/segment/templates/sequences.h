@@ -3,13 +3,20 @@
 #define INDUCTOR_NT_SEQUENCES
 #include <ATen/cpu/vec/vec.h>
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 #include <exception>
 #include <memory>
 #include <stdexcept>
-#include <string>
 
 namespace inductor_nt {
+
+// Joining std::strings here would cost each kernel half a second of compile time.
+[[noreturn]] inline void fail(const char* format, long long a, long long b = 0, long long c = 0) {
+  char message[256];
+  std::snprintf(message, sizeof message, format, a, b, c);
+  throw std::runtime_error(message);
+}
 
 struct Span {
   int64_t sequence, start, end, limit;  // Rows from end to limit belong to no sequence.
@@ -24,25 +31,19 @@ struct Sequences {
   // Throws unless the offsets are valid, so nothing later needs to doubt them.
   Sequences(const Offset* offsets, const Length* lengths, int64_t batch, int64_t total)
       : offsets(offsets), lengths(lengths), batch(batch), total(total) {
-    using std::to_string;
-    if (batch > INT32_MAX) fail("expected fewer than 2**31 sequences, but got " + to_string(batch));
+    if (batch > INT32_MAX) fail("inductor_nt: expected fewer than 2**31 sequences, but got %lld", batch);
     for (int64_t b = 0; b < batch; b++) {
       const int64_t start = offsets[b], limit = offsets[b + 1];
-      if (start < 0)
-        fail("offsets must not be negative, but offsets[" + to_string(b) + "] is " + to_string(start));
+      if (start < 0) fail("inductor_nt: offsets must not be negative, but offsets[%lld] is %lld", b, start);
       if (limit < start)
-        fail("offsets must not decrease, but offsets[" + to_string(b) + "] is " + to_string(start) +
-             " and the next is " + to_string(limit));
+        fail("inductor_nt: offsets must not decrease, but offsets[%lld] is %lld and the next is %lld", b, start, limit);
       if (limit > total)
-        fail("offsets pass the end of the values: offsets[" + to_string(b + 1) + "] is " + to_string(limit) +
-             ", with " + to_string(total) + " rows");
+        fail("inductor_nt: offsets pass the end of the values: offsets[%lld] is %lld, with %lld rows", b + 1, limit, total);
       if (lengths && (lengths[b] < 0 || lengths[b] > limit - start))
-        fail("lengths must not be negative or overrun the next offset, but lengths[" + to_string(b) + "] is " +
-             to_string(lengths[b]) + ", with room for " + to_string(limit - start));
+        fail("inductor_nt: lengths must not be negative or overrun the next offset, but lengths[%lld] is %lld, "
+             "with room for %lld", b, lengths[b], limit - start);
     }
   }
-
-  [[noreturn]] static void fail(const std::string& cause) { throw std::runtime_error("inductor_nt: " + cause); }
 
   // Sequences -1 and `batch` are the rows before and after all others.
   Span span(int64_t b) const {
