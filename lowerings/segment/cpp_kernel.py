@@ -59,7 +59,8 @@ def cpp_kernel(
     With no `size`, the kernel has no output. What it throws arrives as a RuntimeError, or as `raises`.
     """
     layout = ir.NoneLayout(device=_CPU) if size is None else contiguous_layout(_CPU, dtype, size)
-    context = {**context, **operands, "sequences": sequences, "reads": reads, "threads": config.cpp.threads}
+    threads = config.cpp.threads if config.cpp.threads > 0 else "omp_get_max_threads()"
+    context = {**context, **operands, "sequences": sequences, "reads": reads, "thread_count": threads}
 
     def make_kernel_render(
         node: Node, flag_template_buffer_has_other_users: bool, epilogue_nodes: list[Node]

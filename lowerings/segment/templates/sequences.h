@@ -3,6 +3,7 @@
 #define INDUCTOR_NT_SEQUENCES
 #include <ATen/cpu/vec/vec.h>
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <cstring>
 #include <exception>
@@ -73,21 +74,50 @@ struct Scratch {
   }
 };
 
-// Loops that the threads of one OpenMP region share. An exception must not leave such a region, so it waits.
-struct Team {
-  std::exception_ptr error;
+// One thread's view of the loops that all threads share. Each must run the same loops in the same order.
+class Team {
+  struct Shared {
+    std::atomic<int64_t> tickets{0};
+    std::exception_ptr error;  // An exception must not leave an OpenMP region, so it waits here.
+  };
+  Shared& shared;
+  const int64_t size;
+  int64_t first_ticket = 0;
+
+  Team(Shared& shared, int64_t size) : shared(shared), size(size) {}
 
   template <class Body>
+  C10_NOINLINE static void join(Team team, Body body) { body(team); }
+
+ public:
+  // Calls body(team) on each thread. `work` counts elements: for few, even a region of one thread costs more.
+  template <class Body>
+  static void run(int64_t work, int threads, Body body) {
+    Shared shared;
+    if (work > 32768) {
+#pragma omp parallel num_threads(threads)
+      join(Team(shared, omp_get_num_threads()), body);
+    } else {
+      join(Team(shared, 1), body);
+    }
+    if (shared.error) std::rethrow_exception(shared.error);
+  }
+
+  // A ticket stands for `grain` items. Each thread draws until it gets one too many, then waits for the others.
+  template <class Body>
   void each(int64_t count, Body body) {
-    const int64_t grain = std::max<int64_t>(1, count / (32 * omp_get_num_threads()));
-#pragma omp for schedule(dynamic, grain)
-    for (int64_t i = 0; i < count; i++) {
+    const int64_t grain = std::max<int64_t>(1, size > 1 ? count / (32 * size) : count);
+    for (int64_t first; (first = (shared.tickets++ - first_ticket) * grain) < count;) {
       try {
-        body(i);
+        for (int64_t i = first; i < std::min(first + grain, count); i++) body(i);
       } catch (...) {
 #pragma omp critical
-        error = std::current_exception();
+        shared.error = std::current_exception();
       }
+    }
+    first_ticket += (count + grain - 1) / grain + size;
+    if (size > 1) {
+#pragma omp barrier
     }
   }
 
@@ -106,10 +136,6 @@ struct Team {
   void each_tile(const S& sequences, int64_t tile, Body body) {
     each_later_tile(sequences, tile, [&](int64_t, Span span, int64_t skipped) { body(span, skipped); });
     each(sequences.batch + 2, [&](int64_t v) { body(sequences.span(v - 1), 0); });
-  }
-
-  void rethrow() const {
-    if (error) std::rethrow_exception(error);
   }
 };
 
