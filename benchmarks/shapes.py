@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from unittest.mock import patch
 
 import torch
 
@@ -15,7 +17,14 @@ _CASES = ("to_padded", "from_padded", "broadcast_add", "sum", "amax", "softmax",
 _SMALL, _LARGE = "recsys", "recsys_x10"
 _MODES = {"compiled": ("ours", "stock"), "eager": ("ours eager", "stock eager")}
 
-run = ops.run
+# glibc maps a block of more than 32 MB afresh, unless its heap happens to hold one. The page faults then take
+# longer than any op, for dense ones too, and would decide these ratios.
+_KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
+
+def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
+    with patch.dict(os.environ, _KEEP_MEMORY if device.type == "cpu" else {}):
+        return ops.run(chosen, device, workers)
 
 
 def jobs(device: torch.device) -> list[Job]:
