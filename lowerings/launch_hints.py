@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch._inductor import ir, lowering
 from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.dependencies import MemoryDep
 from torch._inductor.runtime.hints import ReductionHint
 from torch._inductor.utils import is_gpu
 from torch._inductor.virtualized import V
@@ -40,27 +41,41 @@ def _sum_rows_in_one_pass(patches: Patches) -> None:
     patches.set_item(lowering.lowerings, op, lower_sum)
 
 
-def _pad_in_larger_blocks(patches: Patches) -> None:
-    """Padding writes mostly a constant. In Inductor's usual blocks that is done faster than they launch."""
+def _is_ours(kernel: Any, op: Any = None) -> bool:
+    targets = (
+        origin.target for node in kernel.features.scheduler_nodes() for origin in node.node.get_origins()
+    )
+    return any(
+        target is op if op else getattr(target, "namespace", None) == "inductor_nt" for target in targets
+    )
+
+
+def _mostly_writes(kernel: Any) -> bool:
+    if _is_ours(kernel, _primitives.to_padded):
+        return True
+    reads = (read for node in kernel.features.scheduler_nodes() for read in node.read_writes.reads)
+    names = {read.name for read in reads if isinstance(read, MemoryDep)}
+    return 8 * sum(typical(V.graph.get_numel(name)) for name in names) <= typical(kernel.features.numel)
+
+
+def _write_in_larger_blocks(patches: Patches) -> None:
+    """Padding writes mostly a constant, and a broadcast what is in the cache. In Inductor's usual blocks, too
+    few stores follow each launch and each wait for the offsets or row ids."""
     stock_codegen = TritonKernel.codegen_kernel
 
     def codegen_kernel(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        nodes = [node.node for node in kernel.features.scheduler_nodes()]
         if (
             not kernel.features.is_reduction()
-            and any(origin.target is _primitives.to_padded for node in nodes for origin in node.get_origins())
+            and _is_ours(kernel)
+            and not torch.version.hip  # With warps of 64, the block could pass Inductor's largest.
             and typical(kernel.features.numel) >= 2**24
-            and all(node.get_dtype().itemsize <= 2 for node in nodes)
+            and all(node.node.get_dtype().itemsize <= 2 for node in kernel.features.scheduler_nodes())
+            and _mostly_writes(kernel)
         ):
             kernel.min_elem_per_thread = max(kernel.min_elem_per_thread, 16)
         return stock_codegen(kernel, *args, **kwargs)
 
     patches.set_attribute(TritonKernel, "codegen_kernel", codegen_kernel)
-
-
-def _is_ours(kernel: Any) -> bool:
-    origins = (origin for node in kernel.features.scheduler_nodes() for origin in node.node.get_origins())
-    return any(getattr(origin.target, "namespace", None) == "inductor_nt" for origin in origins)
 
 
 def _see_multiples_in_products(patches: Patches) -> None:
@@ -90,5 +105,5 @@ def _see_multiples_in_products(patches: Patches) -> None:
 
 def install(patches: Patches) -> None:
     _sum_rows_in_one_pass(patches)
-    _pad_in_larger_blocks(patches)
+    _write_in_larger_blocks(patches)
     _see_multiples_in_products(patches)

@@ -15,6 +15,7 @@ from inductor_nt._patches import Patches
 from inductor_nt._segment.folds import FOLDS
 
 from .builder import Index, Node, Value, cast, full, is_empty, load_if, pointwise, scalar, typical, view
+from .fx_nodes import is_view
 from .registry import Decline, install_lowerings
 from .segment.backend import backend_for
 from .segment.operand import Operand
@@ -83,10 +84,7 @@ def _against_peak(
 
 def _is_stored(node: torch.fx.Node) -> bool:
     """Whether the graph returns this value or a view of it, which includes saving it for the backward pass."""
-    return any(
-        user.op == "output" or (getattr(user.target, "is_view", False) and _is_stored(user))
-        for user in node.users
-    )
+    return any(user.op == "output" or (is_view(user) and _is_stored(user)) for user in node.users)
 
 
 def segment_softmax(values: Node, offsets: Node, lengths: Node | None, log: bool) -> Node:

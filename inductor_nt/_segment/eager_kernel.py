@@ -118,7 +118,6 @@ def _build(
     parameters = ["out", "given_offsets", "given_lengths", "given_total", "given_batch"]
     for x in operands.values():
         parameters += [x] if isinstance(x, str) else [x.pointer, *x.size[1:], *x.strides]
-    numbers = ["given_total", "given_batch", *(x for x in operands.values() if isinstance(x, str))]
     name = "inductor_nt_" + template.partition(".")[0]
     head = f"def {name}({', '.join(parameters)}):"
     head += "".join(f"\n    {constant}: tl.constexpr = {value}" for constant, value in constants)
@@ -144,4 +143,4 @@ def _build(
     linecache.cache[file] = (len(source), None, (source + "\n").splitlines(keepends=True), file)
     scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "triton_helpers": triton_helpers}
     exec(compile(source, file, "exec", dont_inherit=True), scope)
-    return triton.jit(scope[name], do_not_specialize=numbers, debug=True)
+    return triton.jit(scope[name], do_not_specialize=["given_total", "given_batch"], debug=True)

@@ -10,8 +10,8 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from ..fx_nodes import aten, is_view
 from . import ops
-from .nodes import aten, is_view
 from .regions import Region, View
 
 _SHAPE_QUERIES = frozenset(

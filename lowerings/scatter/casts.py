@@ -20,8 +20,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from inductor_nt._dtypes import FLOAT8
 from inductor_nt._primitives.write import write_padded
 
+from ..fx_nodes import VIEW_SCATTERS, aten, first_input, insert, is_view, named_arguments
 from . import ops
-from .nodes import VIEW_SCATTERS, aten, first_input, insert, is_view, named_arguments
 from .plan import IN_PLACE_FORMS
 
 _CONVERT = torch.ops.prims.convert_element_type.default

@@ -15,11 +15,11 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sta
 
 from inductor_nt import _decisions
 
+from ..fx_nodes import VIEW_SCATTERS, aten, copy_backs, first_input, insert, is_view
 from ..registry import Decline
 from . import ops
 from .aliases import aliases_of, reads_of, regions_written
 from .casts import keep_casts
-from .nodes import VIEW_SCATTERS, aten, copy_backs, first_input, insert, is_view
 from .ordering import order_reads
 from .outputs import views_of_written_inputs
 from .plan import IN_PLACE_FORMS, Link, chain_to, is_partial_write, plan

@@ -13,9 +13,9 @@ from torch.fx import Node
 
 from inductor_nt._primitives.write import read_padded
 
+from ..fx_nodes import VIEW_SCATTERS, aten, first_input, insert, viewed
 from . import ops
 from .aliases import aliases_of, operands, reads_of, regions_written
-from .nodes import VIEW_SCATTERS, aten, first_input, insert, viewed
 from .regions import Region
 
 # Calls that read each input only at the position that they compute, besides those tagged pointwise.

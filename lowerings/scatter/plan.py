@@ -21,11 +21,11 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from inductor_nt._primitives.write import write_padded
 
+from ..fx_nodes import VIEW_SCATTERS, aten, first_input, insert, is_view, named_arguments, viewed
 from ..registry import Decline
 from ..segment.backend import backend_for
 from . import ops
 from .aliases import aliases_of
-from .nodes import VIEW_SCATTERS, aten, first_input, insert, is_view, named_arguments, viewed
 from .regions import Region, View, has_distinct_addresses, hint, same_elements
 
 

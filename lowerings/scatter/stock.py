@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from inductor_nt._patches import Patches
 
+from ..fx_nodes import aten, first_input, is_view
 from . import ops
-from .nodes import aten, first_input, is_view
 
 # Functional write -> what stock turns it into.
 _WRITES = {

@@ -60,6 +60,18 @@ def test_more_elements_than_int32_counts():
         assert fn(padded, offsets)[-4:, -1].tolist() == [0, 1, 1, 3]
 
 
+@pytest.mark.gpu
+@pytest.mark.targets("cuda")
+@pytest.mark.parametrize("mode", ["default", "max-autotune-no-cudagraphs"])
+def test_a_large_broadcast_is_written_in_larger_blocks(mode, target):
+    lengths = torch.tensor([3, 0, 2**17, 70], device="cuda")
+    offsets, total = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), int(lengths.sum())
+    dense = torch.randn(4, 130, dtype=torch.bfloat16, device="cuda")
+    got = target.compile(lambda d, o: ops.broadcast(d, o, total) * 2, mode=mode)(dense, offsets)
+    assert torch.equal(got, dense.repeat_interleave(lengths, 0) * 2)
+    assert "min_elem_per_thread=16" in target.sources[0]
+
+
 @pytest.mark.targets("mps")
 def test_metal_leaves_tensors_past_its_limit_to_the_eager_op(target, monkeypatch):
     monkeypatch.setattr("inductor_nt.lowerings.registry._METAL_LIMIT", 20)
