@@ -101,6 +101,20 @@ class _Fusable(ir.CppTemplateBuffer):
         return super().get_free_symbol_uses(unbacked_only) | find(self.symbols)
 
 
+class _Group(KernelGroup):
+    def new_kernel(self, *args: Any, **kwargs: Any) -> Any:
+        kernel = super().new_kernel(*args, **kwargs)
+        stock_check = kernel.check_bounds
+
+        def check_bounds(*args: Any, **kwargs: Any) -> None:
+            """Torch 2.11 puts the check among the loads, but may name a variable that is declared after them."""
+            with patch.object(kernel, "cse", kernel.cse.clone()):
+                stock_check(*args, **kwargs)
+
+        kernel.check_bounds = check_bounds  # Not a subclass: Inductor tells its kernels apart by exact type.
+        return kernel
+
+
 class _Kernel(CppTemplateKernel):
     def __init__(self, node: Node, consumers: list[Node], has_other_users: bool) -> None:
         super().__init__(str(Placeholder.KERNEL_NAME), parallel_num_threads())
@@ -147,7 +161,7 @@ class _Kernel(CppTemplateKernel):
             traced = LoopBody(
                 lambda index, _: body(index), (list(ranges), ()), ranges, list(ranges), ()
             ).merge_loops()
-            group = KernelGroup()
+            group = _Group()
             group.args = self.args
             proxy = CppKernelProxy(group)
             proxy.codegen_loop_bodies([traced], [(tuple(traced.sizes[0]), ())])
