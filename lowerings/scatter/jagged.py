@@ -38,15 +38,15 @@ class _Places:
                 ops.lt(start, scalar(0)), ops.gt(start, ops.sub(scalar(width), ops.sub(end, first)))
             )
 
-        def first_row(index: Index) -> Value:
+        def filled_end(index: Index) -> Value:
             first, end = bounds(index[0])
-            return ops.where(ops.lt(first, end), first, scalar(-1))
+            return ops.where(ops.lt(first, end), end, scalar(0))
 
         misplaced = lowering.reduce_any(pointwise(starts, each, is_misplaced, torch.bool))
         self.checks = raise_if(misplaced, IndexError, BAD_WINDOW)
-        # A row that belongs to a sequence, or -1 if none does.
-        self.some_row = lowering.reduce_amax(pointwise(starts, each, first_row, torch.int64))
-        self.some_row.realize()
+        # The end of a sequence that has rows, or 0. Never negative: torch 2.11's int64 max on Metal starts at 0.
+        self.some_end = lowering.reduce_amax(pointwise(starts, each, filled_end, torch.int64))
+        self.some_end.realize()
 
     @staticmethod
     def of(values: Node, padded: Node, offsets: Node, lengths: Node | None, starts: Node) -> _Places:
@@ -104,14 +104,15 @@ def lower_write_padded_(
 
 
 def _write(target: Node, before: Node, values: Node, places: _Places) -> None:
-    total, some_row = values.get_size()[0], places.some_row.make_loader()
+    total, some_end = values.get_size()[0], places.some_end.make_loader()
     old, new, ids = before.make_loader(), values.make_loader(), places.sequences.row_ids().make_loader()
 
     # A store cannot be masked. A row outside every sequence stores one that is inside again, and if there is
     # none, it stores what it finds.
     def stand_in(row: Size) -> Size:
         is_inside = ops.ge(ids([row]), scalar(0, torch.int32))
-        return as_index(ops.where(is_inside, scalar(row), ops.maximum(some_row([]), scalar(0))), total)
+        some_row = ops.maximum(ops.sub(some_end([]), scalar(1)), scalar(0))
+        return as_index(ops.where(is_inside, scalar(row), some_row), total)
 
     def position(index: Index) -> Index:
         return [*places.locate(stand_in(index[0]))[1], *index[1:]]
@@ -119,7 +120,7 @@ def _write(target: Node, before: Node, values: Node, places: _Places) -> None:
     def element(index: Index) -> Value:
         unchanged = old([*places.locate(sympy.S.Zero)[1], *index[1:]])
         value = new([stand_in(index[0]), *index[1:]])
-        return _select(ops.ge(some_row([]), scalar(0)), value, unchanged, target.get_dtype())
+        return _select(ops.gt(some_end([]), scalar(0)), value, unchanged, target.get_dtype())
 
     scatter_into(target, values.get_size(), position, element)
 
