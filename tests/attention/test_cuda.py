@@ -121,6 +121,7 @@ def test_wide_heads(widths, dtype):
 @pytest.mark.gpu
 def test_many_sequences_and_more_than_two_billion_elements():
     """70,000 sequences of 32 rows. The first and the last are compared."""
+    torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 40e9:
         pytest.skip("needs 40 GB of device memory")
     x = torch.randn(70_000 * 32, 16, 64, dtype=torch.float16, device=CUDA, requires_grad=True)

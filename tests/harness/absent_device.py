@@ -66,6 +66,8 @@ def pretend(name):
     answers = {
         "torch._inductor.runtime.hints.DeviceProperties.create": _HINTS[name],
         "torch._inductor.compile_fx._check_triton_bf16_support": None,
+        # It allocates on the fake tensor's device, if the machine has a GPU of any kind.
+        "torch._subclasses.fake_tensor.init_gpu_context": None,
     }
     if name != "mps":
         answers |= {

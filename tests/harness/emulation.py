@@ -22,7 +22,8 @@ from .absent_device import pretend
 def compile_graph(target, gm, inputs, has_floats, **kwargs):
     mode = torch._guards.detect_fake_mode(inputs) or FakeTensorMode()
     constants = _lift_constants(gm, mode)
-    inputs = _move(gm, [*inputs, *constants], mode, torch.device(target.name, 0), has_floats)
+    with pretend(target.name):
+        inputs = _move(gm, [*inputs, *constants], mode, torch.device(target.name, 0), has_floats)
 
     def compile_to_module(graph):
         source = graph.codegen()[0].value
