@@ -56,7 +56,7 @@ def _rows_times_dense(a: Tensor, dense: Tensor) -> Tensor:
     if dense.dim() <= 2:
         return x.map_with_weights(lambda values: values @ dense)
     dense = dense[(None,) * (a.dim() - dense.dim())]
-    if guard_or_false(dense.shape[0] == 1):  # One matrix for all sequences.
+    if guard_or_false(dense.shape[0] == 1) and not guard_or_false(x.batch == 1):  # One matrix for all.
         return x.map_with_weights(lambda values: (values.movedim(0, -2) @ dense[0]).movedim(-2, 0))
     heads = torch.broadcast_shapes(x.values.shape[1:-1], dense.shape[1:-2])
     return x.wrap(

@@ -26,6 +26,7 @@ _OTHERS = """maximum minimum fmax fmin logaddexp clamp_min clamp_max rsub __add_
 _TERNARY = ["addcmul", "addcdiv", "lerp", "masked_fill", "clamp", "clip"]
 _STOCK_LACKS = ("rsub", "__rsub__", "floor_divide", "__floordiv__")
 _SAFE_AT_ZERO = re.compile("^_*r?(add|sub|mul|where|masked_fill)(?!c)")
+_POLE_AT_ZERO = re.compile("div|mod|remainder|pow|xlog")
 
 
 def _stock_lines_up(operands: list[Any], like: Any) -> bool:
@@ -45,23 +46,43 @@ def _too_many_dims(operands: list[Any], like: Tensor) -> bool:
     return any(isinstance(operand, Tensor) and operand.dim() > like.dim() for operand in operands)
 
 
+def _needs_ones(func: Callable[..., Tensor], operand: Any, like: Any) -> bool:
+    """Broadcasts and ragged ops leave zeros in unused rows. Dividing by those raises for integers. For floats
+    it gives NaN, which would reach this op's gradient and that of the next layer's weights."""
+    has_rows = is_njt(operand) or (isinstance(operand, Tensor) and not is_per_row(operand, like))
+    return (
+        has_rows
+        and _POLE_AT_ZERO.search(func.__name__) is not None
+        and (torch.is_grad_enabled() or not operand.is_floating_point())
+    )
+
+
+def _values_of(func: Callable[..., Tensor], operand: Any, like: Any, x: Jagged) -> Any:
+    values = conform(operand, like, x)
+    if _needs_ones(func, operand, like):
+        return x._replace(values=values.expand(x.total, *values.shape[1:])).filled(1)
+    return values
+
+
 def on_values(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     like = _first_njt([*args, *kwargs.values()])
     x = Jagged.of(like)
-    # A broadcast is zero outside the sequences. Dividing by it there would send NaN back with the gradient.
-    if x.values.requires_grad and not _SAFE_AT_ZERO.search(func.__name__):
+    # An unused row may hold NaN, which most ops would send back with the gradient.
+    if x.values.requires_grad and not (_SAFE_AT_ZERO.search(func.__name__) or _needs_ones(func, like, like)):
         x = x._replace(values=x.filled())
-    named = {name: conform(value, like, x) for name, value in kwargs.items()}
-    return x.wrap(func(*(conform(arg, like, x) for arg in args), **named))
+    named = {name: _values_of(func, value, like, x) for name, value in kwargs.items()}
+    return x.wrap(func(*(_values_of(func, arg, like, x) for arg in args), **named))
 
 
 @overrides(*_WITH_IN_PLACE, *_OTHERS, with_func=True)
 def _binary(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     operands = [*args, *kwargs.values()]
     like = _first_njt(operands)
-    if (func.__name__ not in _STOCK_LACKS and _stock_lines_up(operands, like)) or _too_many_dims(
-        operands, like
-    ):
+    has_integer_divisor = any(
+        _needs_ones(func, operand, like) and not operand.is_floating_point() for operand in operands[1:]
+    )
+    suits_stock = func.__name__ not in _STOCK_LACKS and not has_integer_divisor
+    if (suits_stock and _stock_lines_up(operands, like)) or _too_many_dims(operands, like):
         return NotImplemented
     return on_values(func, *args, **kwargs)
 
@@ -76,10 +97,10 @@ def _ternary(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     return on_values(func, *args, **kwargs) if len(args) + len(kwargs) > 1 else NotImplemented
 
 
-def _as_njt(operand: Any, like: Any, x: Jagged) -> Any:
+def _as_njt(func: Callable[..., Tensor], operand: Any, like: Any, x: Jagged) -> Any:
     if not isinstance(operand, Tensor) or _stock_lines_up([operand], like):
         return operand
-    values = conform(operand, like, x)
+    values = _values_of(func, operand, like, x)
     return x.wrap(values.expand(x.total, *values.shape[1:]))
 
 
@@ -88,10 +109,15 @@ def _in_place(func: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: 
     if not is_njt(input) or _stock_lines_up([*args, *kwargs.values()], input):
         return NotImplemented
     x = Jagged.of(input)
-    operands = [_as_njt(arg, input, x) for arg in args]
-    named = {name: _as_njt(value, input, x) for name, value in kwargs.items()}
+    operands = [_as_njt(func, arg, input, x) for arg in args]
+    named = {name: _as_njt(func, value, input, x) for name, value in kwargs.items()}
     with torch._C.DisableTorchFunctionSubclass():
         return func(input, *operands, **named)
+
+
+@overrides("floor_divide_", "__ifloordiv__")
+def _floor_divide_(input: Tensor, other: Any) -> Tensor:
+    return input.div_(other, rounding_mode="floor") if is_njt(input) else NotImplemented
 
 
 @overrides("expand_as")
@@ -111,7 +137,7 @@ def _broadcast_without_padding(patches: Patches) -> None:
         like, other = (a, b) if is_njt(a) else (b, a)
         if is_njt(like) and not is_njt(other) and not _too_many_dims([other], like):
             # Asked first, because taking the NJT apart costs a view on every op with a scalar.
-            other = other if _stock_lines_up([other], like) else _as_njt(other, like, Jagged.of(like))
+            other = other if _stock_lines_up([other], like) else _as_njt(func, other, like, Jagged.of(like))
             a, b = (like, other) if like is a else (other, like)
         if (
             is_njt(a)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .batches import Form, assert_matches, sequences_of
 from .op_check import applies, check_rows
-from .op_table import FAMILIES, ROWS
+from .op_table import FAMILIES, ROWS, Row
 
 FORMS = {
     "plain": Form(),
@@ -86,6 +86,43 @@ def test_eager_hard_values(edit, device):
     )
     with torch.no_grad():
         check_rows(values_only, Form(), torch.float32, device, edit=edit)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda t: t.x / t.q,
+        lambda t: t.q / t.x.softmax(1),
+        lambda t: t.x.softmax(1) ** (t.q - 9),
+        lambda t: t.x % t.q,
+        lambda t: torch.xlogy(t.x + 1, t.q.abs()),
+        lambda t: torch.addcdiv(t.x, t.y, t.q),
+        lambda t: (t.x * 2).div_(t.q),
+    ],
+)
+def test_a_broadcast_puts_no_nan_into_unused_rows(fn, device):
+    """From there it would reach the weights of a linear layer."""
+    row = Row("chain", "linear", lambda t: fn(t).tanh() @ torch.outer(t.gain, t.gain.cos()), rowwise=True)
+    assert check_rows([row], Form(margins=True), torch.float32, device, edit=torch.Tensor.nan_to_num_)
+
+
+@pytest.mark.parametrize("holes", [False, True])
+def test_integers_are_not_divided_by_the_zeros_in_unused_rows(holes, device):
+    def divisions(t):
+        q, ramp = t.q.abs() + 1, (t.y.abs() + 1).cumsum(1)
+        in_place = t.x * 5
+        in_place //= q
+        return t.x // q, t.x % q, q // ramp, t.x % ramp, torch.div(t.x, q, rounding_mode="trunc"), in_place
+
+    rows, form = [Row("chain", "divisions", divisions, integers=True)], Form(holes=holes, margins=True)
+    for wrap in (lambda fn: fn, functools.partial(torch.compile, fullgraph=True)):
+        assert check_rows(rows, form, torch.int64, device, wrap)
+
+
+@pytest.mark.parametrize("size", [0, 4])
+def test_the_matrix_of_a_lone_sequence_ignores_unused_rows(size, device):
+    rows = [row for row in ROWS if row.op == "x @ (B, D, E)"]
+    assert check_rows(rows, Form(sizes=(size,), margins=True), torch.float32, device)
 
 
 def test_activation_checkpointing(device):
