@@ -7,7 +7,9 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 import torch
+from filelock import FileLock
 from harness import TARGETS, Target, is_present
+from harness.cache import ROOT
 
 collect_ignore = [] if sys.platform == "linux" else ["test_harness.py"]  # It imports Triton.
 
@@ -66,6 +68,15 @@ def target(request):
 def device(request):
     """Each real device, for eager tests."""
     return torch.device(request.param)
+
+
+@pytest.fixture
+def whole_gpu():
+    """For tests that take tens of gigabytes: one worker at a time, which then hands the memory back."""
+    with FileLock(ROOT / "whole_gpu.lock"):
+        yield
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

@@ -182,13 +182,8 @@ print(json.dumps([[str(w.message).split(" stays")[0] for w in caught if "inducto
 )
 def test_programs_still_run_when_a_name_that_we_import_is_gone(module, name, feature):
     program = f"""
-import builtins, warnings, torch._inductor.compile_fx, torch.nested._internal.ops
-stock_import = builtins.__import__
-def hiding(module, globals=None, locals=None, names=(), level=0):
-    if module == {module!r} and {name!r} in (names or ()) and globals["__name__"].startswith("inductor_nt"):
-        raise ImportError({name!r})
-    return stock_import(module, globals, locals, names, level)
-builtins.__import__ = hiding
+import warnings, torch._inductor.compile_fx, torch.nested._internal.ops, {module}
+del {module}.{name}
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     from inductor_nt import ops

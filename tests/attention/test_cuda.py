@@ -119,7 +119,7 @@ def test_wide_heads(widths, dtype):
 
 
 @pytest.mark.gpu
-def test_many_sequences_and_more_than_two_billion_elements():
+def test_many_sequences_and_more_than_two_billion_elements(whole_gpu):
     """70,000 sequences of 32 rows. The first and the last are compared."""
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 40e9:

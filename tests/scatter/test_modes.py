@@ -137,7 +137,7 @@ def test_cuda_graphs():
 
 
 @pytest.mark.gpu
-def test_more_than_2_to_the_31_elements():
+def test_more_than_2_to_the_31_elements(whole_gpu):
     def write(x, s, index, mask, offsets):
         x[-1] = s[0]
         x[-2] = s[1]
