@@ -7,6 +7,8 @@ from torch import Tensor
 
 # A Python loop pays once each turn moves about this many elements.
 _WORTH_A_TURN = 4096
+# Gathering rows is quick. One copy for each sequence beats it only from about this many elements on.
+_WORTH_A_COPY = 2**19
 
 
 def sizes_of(offsets: Tensor, lengths: Tensor | None, total: int) -> Tensor | None:
@@ -47,7 +49,12 @@ def to_padded(values: Tensor, sizes: Tensor, width: int, fill: complex) -> Tenso
 
 
 def from_padded(padded: Tensor, sizes: Tensor, total: int) -> Tensor:
-    return take(padded.flatten(0, 1), _slots(sizes, padded.shape[1], total))
+    if total * padded[0, 0].numel() < _WORTH_A_COPY * sizes.shape[0]:
+        return take(padded.flatten(0, 1), _slots(sizes, padded.shape[1], total))
+    values = padded.new_empty(total, *padded.shape[2:])
+    for into, rows in zip(values.split(sizes.tolist()), padded):
+        into.copy_(rows[: into.shape[0]])
+    return values
 
 
 def matmul(values: Tensor, dense: Tensor, sizes: Tensor) -> Tensor | None:

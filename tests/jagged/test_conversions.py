@@ -356,3 +356,9 @@ def test_triton_learns_that_symbolic_sizes_are_multiples_of_16(target):
     (source,) = target.sources
     arguments = re.search(r"def triton_poi\w+\((.*?)\)", source)[1].split(", ")
     assert f"({arguments.index('xnumel')},): [['tt.divisibility', 16]]" in source
+
+
+def test_unpadding_a_few_long_sequences(device):
+    padded, offsets = torch.randn(3, 9000, 2, 100, device=device), torch.tensor([0, 9000, 9000, 9005])
+    got = ops.from_padded(padded, offsets.to(device), 9005)
+    assert torch.equal(got, torch.cat([padded[0], padded[2, :5]]))
