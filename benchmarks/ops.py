@@ -9,7 +9,7 @@ import torch
 from . import processes
 from .cases import CASES
 from .contenders import contenders, prepare
-from .processes import Job, Record
+from .processes import Job, Prepare, Record
 from .report import by_row, cell, markdown, time_of
 from .timing import copy_bandwidth
 from .workloads import MAIN
@@ -29,7 +29,9 @@ def jobs(device: torch.device) -> list[Job]:
     ]
 
 
-def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
+def run(
+    chosen: Sequence[Job], device: torch.device, workers: int, prepare: Prepare = prepare
+) -> list[Record]:
     records = processes.run(prepare, chosen, device, workers)
     bandwidth = copy_bandwidth(device)
     for entry in (

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from unittest.mock import patch
 
 import torch
 
 from . import ops
+from .contenders import prepare
 from .processes import Job, Record
 from .report import by_row, markdown, time_of
 from .workloads import ODD
@@ -22,9 +24,21 @@ _MODES = {"compiled": ("ours", "stock"), "eager": ("ours eager", "stock eager")}
 _KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
+@functools.cache
+def _map_the_heap() -> None:
+    torch.ones(4 * 2**30, dtype=torch.uint8)
+
+
+def _prepare_without_page_faults(job: Job, device: torch.device) -> Callable[[], Record]:
+    _map_the_heap()
+    return prepare(job, device)
+
+
 def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
-    with patch.dict(os.environ, _KEEP_MEMORY if device.type == "cpu" else {}):
+    if device.type != "cpu":
         return ops.run(chosen, device, workers)
+    with patch.dict(os.environ, _KEEP_MEMORY):
+        return ops.run(chosen, device, workers, _prepare_without_page_faults)
 
 
 def jobs(device: torch.device) -> list[Job]:
