@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from unittest.mock import patch
 
 import torch
 
 from . import processes
 from .cases import CASES
 from .contenders import contenders, prepare
-from .processes import Job, Prepare, Record
+from .processes import Job, Record
 from .report import by_row, cell, markdown, time_of
 from .timing import copy_bandwidth
 from .workloads import MAIN
 
 _COLUMNS = ["ours", "stock", "padded", "ours eager", "stock eager"]
+# glibc maps a block of more than 32 MB afresh, unless its heap happens to hold one. Page faults then take longer
+# than the op, and luck would decide each comparison. So the heap keeps what is freed. Its caches of small
+# blocks are off, because they would stop large ones from merging, and the heap would grow without end.
+_KEEP_MEMORY = ":".join(
+    f"glibc.malloc.{option}"
+    for option in ("mmap_max=0", f"trim_threshold={2**40}", "tcache_count=0", "mxfast=0")
+)
 
 
 def jobs(device: torch.device) -> list[Job]:
@@ -29,10 +38,9 @@ def jobs(device: torch.device) -> list[Job]:
     ]
 
 
-def run(
-    chosen: Sequence[Job], device: torch.device, workers: int, prepare: Prepare = prepare
-) -> list[Record]:
-    records = processes.run(prepare, chosen, device, workers)
+def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
+    with patch.dict(os.environ, {"GLIBC_TUNABLES": _KEEP_MEMORY} if device.type == "cpu" else {}):
+        records = processes.run(prepare, chosen, device, workers)
     bandwidth = copy_bandwidth(device)
     for entry in (
         record[direction]

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-import os
-from collections.abc import Callable, Sequence
-from unittest.mock import patch
+from collections.abc import Sequence
 
 import torch
 
 from . import ops
-from .contenders import prepare
 from .processes import Job, Record
 from .report import by_row, markdown, time_of
 from .workloads import ODD
@@ -19,26 +15,7 @@ _CASES = ("to_padded", "from_padded", "broadcast_add", "sum", "amax", "softmax",
 _SMALL, _LARGE = "recsys", "recsys_x10"
 _MODES = {"compiled": ("ours", "stock"), "eager": ("ours eager", "stock eager")}
 
-# glibc maps a block of more than 32 MB afresh, unless its heap happens to hold one. The page faults then take
-# longer than any op, for dense ones too, and would decide these ratios.
-_KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
-
-
-@functools.cache
-def _map_the_heap() -> None:
-    torch.ones(4 * 2**30, dtype=torch.uint8)
-
-
-def _prepare_without_page_faults(job: Job, device: torch.device) -> Callable[[], Record]:
-    _map_the_heap()
-    return prepare(job, device)
-
-
-def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
-    if device.type != "cpu":
-        return ops.run(chosen, device, workers)
-    with patch.dict(os.environ, _KEEP_MEMORY):
-        return ops.run(chosen, device, workers, _prepare_without_page_faults)
+run = ops.run
 
 
 def jobs(device: torch.device) -> list[Job]:

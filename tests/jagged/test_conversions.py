@@ -108,8 +108,10 @@ def test_every_dtype_compiled_with_a_consumer(target):
 
 
 def test_complex_values_take_the_eager_kernel():
+    from torch._inductor import lowering
+
+    lowering._warn_complex_not_supported.cache_clear()
     with pytest.warns(UserWarning, match="complex"):
-        torch._inductor.lowering._warn_complex_not_supported.cache_clear()
         check_round_trip(Form(), {torch.complex64: 1.5}, "cpu", torch.compile)
 
 
