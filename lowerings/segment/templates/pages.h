@@ -7,8 +7,18 @@
 #endif
 namespace inductor_nt {
 
-// glibc never recycles a block of this size, so none of its pages is mapped yet.
-inline bool is_fresh(int64_t bytes) { return bytes > (32 << 20); }
+// glibc seldom recycles a block of this size, but other allocators do. One page in the middle tells which it is.
+inline bool is_fresh(void* begin, int64_t bytes) {
+#ifdef MADV_POPULATE_WRITE
+  if (bytes <= (32 << 20)) return false;
+  const uintptr_t middle = reinterpret_cast<uintptr_t>(begin) + bytes / 2;
+  unsigned char resident = 0;
+  mincore(reinterpret_cast<void*>(middle - middle % sysconf(_SC_PAGESIZE)), 1, &resident);
+  return !(resident & 1);
+#else
+  return false;
+#endif
+}
 
 // Only advice: it changes no contents, and an older kernel refuses it.
 inline void map_pages(void* begin, int64_t bytes) {
