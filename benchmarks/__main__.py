@@ -8,6 +8,7 @@ import os
 import platform
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -38,7 +39,7 @@ def main() -> None:
         help="processes that compile side by side",
     )
     add("--list", action="store_true", help="only print what would run")
-    add("--json", type=Path, help="write the results here; parts of the file that do not run are kept")
+    add("--json", type=Path, help="write the results here; rows of the file that do not run are kept")
     add(
         "--publish",
         action="store_true",
@@ -60,7 +61,7 @@ def main() -> None:
     if options.list:
         print("\n".join(" / ".join((name, *job)) for name, jobs in chosen.items() for job in jobs))
         return
-    results = {"machine": _machine(options.device), "torch": str(torch.__version__)}
+    results: dict[str, Any] = {"machine": _machine(options.device), "torch": str(torch.__version__)}
     if options.json and options.json.exists():
         stored = json.loads(options.json.read_text())
         if any(stored.get(key) != value for key, value in results.items()):
@@ -68,10 +69,11 @@ def main() -> None:
         results = stored
     print(f"{results['machine']}, torch {results['torch']}", flush=True)
     for name, jobs in chosen.items():
-        results[name] = PARTS[name].run(jobs, options.device, options.workers)
+        records = PARTS[name].run(jobs, options.device, options.workers)
+        results[name] = report.merged(results.get(name, []), records)
         if options.json:
             options.json.write_text(report.as_json(results))
-        print(f"\n## {name}\n\n{PARTS[name].table(results[name])}", flush=True)
+        print(f"\n## {name}\n\n{PARTS[name].table(records)}", flush=True)
     if options.publish:
         publish.main()
 
