@@ -56,11 +56,4 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int =
 
 def merged(stored: Sequence[Record], new: Sequence[Record]) -> list[Record]:
     """A row of a table is replaced whole, so that its figures always come from one run."""
-
-    def rows(records: Sequence[Record]) -> dict[tuple[str, str], list[Record]]:
-        found: dict[tuple[str, str], list[Record]] = {}
-        for record in records:
-            found.setdefault((record["workload"], record["case"]), []).append(record)
-        return found
-
-    return [record for row in (rows(stored) | rows(new)).values() for record in row]
+    return [record for row in (by_row(stored) | by_row(new)).values() for record in row.values()]

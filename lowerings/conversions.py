@@ -14,8 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from inductor_nt import _primitives
 from inductor_nt._patches import Patches
 from inductor_nt._primitives.aten import CONVERSIONS
-from inductor_nt._primitives.convert import padding_as
-from inductor_nt._primitives.rows import as_bits
+from inductor_nt._primitives.convert import padding_as, padding_bits
 
 from .builder import Index, Node, Size, Value, as_index, full, is_empty, load_if, pointwise, scalar
 from .registry import install_decompositions, install_lowerings
@@ -35,7 +34,7 @@ def _is_plain_cpu_copy(source: Node) -> bool:
 
 def _bits(padding: Any, dtype: torch.dtype) -> int:
     with _disable_current_modes(), unset_fake_temporarily():
-        return int(as_bits(torch.tensor(padding, dtype=dtype, device="cpu"))) % 2**64
+        return padding_bits(padding, dtype) % 2**64
 
 
 def to_padded(values: Node, offsets: Node, lengths: Node | None, width: Size, padding: Any) -> Node:

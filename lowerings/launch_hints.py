@@ -41,17 +41,16 @@ def _sum_rows_in_one_pass(patches: Patches) -> None:
     patches.set_item(lowering.lowerings, op, lower_sum)
 
 
-def _is_ours(kernel: Any, op: Any = None) -> bool:
-    targets = (
-        origin.target for node in kernel.features.scheduler_nodes() for origin in node.node.get_origins()
-    )
-    return any(
-        target is op if op else getattr(target, "namespace", None) == "inductor_nt" for target in targets
-    )
+def _ops_in(kernel: Any) -> list[Any]:
+    return [origin.target for node in kernel.features.scheduler_nodes() for origin in node.node.get_origins()]
+
+
+def _is_ours(kernel: Any) -> bool:
+    return any(getattr(op, "namespace", None) == "inductor_nt" for op in _ops_in(kernel))
 
 
 def _mostly_writes(kernel: Any) -> bool:
-    if _is_ours(kernel, _primitives.to_padded):
+    if _primitives.to_padded in _ops_in(kernel):
         return True
     reads = (read for node in kernel.features.scheduler_nodes() for read in node.read_writes.reads)
     names = {read.name for read in reads if isinstance(read, MemoryDep)}

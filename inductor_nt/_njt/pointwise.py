@@ -16,10 +16,10 @@ from .dispatch import on_install, overrides
 from .jagged import Jagged, is_njt
 from .operands import conform, is_per_row, same_rows
 
-_WITH_IN_PLACE = """add sub subtract mul multiply div divide true_divide floor_divide remainder fmod pow
+_WITH_IN_PLACE = """add sub subtract mul multiply div divide true_divide remainder fmod pow
     float_power atan2 hypot copysign xlogy eq ne lt le gt ge logical_and logical_or logical_xor bitwise_and
     bitwise_or bitwise_xor""".split()  # noqa: SIM905
-_OTHERS = """maximum minimum fmax fmin logaddexp clamp_min clamp_max rsub __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__
+_OTHERS = """maximum minimum fmax fmin logaddexp clamp_min clamp_max floor_divide rsub __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__
     __truediv__ __rtruediv__ __floordiv__ __mod__ __pow__ __rpow__ __and__ __or__ __xor__ __eq__ __ne__ __lt__
     __le__ __gt__ __ge__""".split()  # noqa: SIM905
 # Stock has no gradient for these, or only takes some mixes of NJTs, dense tensors and numbers.
@@ -49,12 +49,10 @@ def _too_many_dims(operands: list[Any], like: Tensor) -> bool:
 def _needs_ones(func: Callable[..., Tensor], operand: Any, like: Any) -> bool:
     """Broadcasts and ragged ops leave zeros in unused rows. Dividing by those raises for integers. For floats
     it gives NaN, which would reach this op's gradient and that of the next layer's weights."""
+    if not _POLE_AT_ZERO.search(func.__name__):
+        return False
     has_rows = is_njt(operand) or (isinstance(operand, Tensor) and not is_per_row(operand, like))
-    return (
-        has_rows
-        and _POLE_AT_ZERO.search(func.__name__) is not None
-        and (torch.is_grad_enabled() or not operand.is_floating_point())
-    )
+    return has_rows and (torch.is_grad_enabled() or not operand.is_floating_point())
 
 
 def _values_of(func: Callable[..., Tensor], operand: Any, like: Any, x: Jagged) -> Any:

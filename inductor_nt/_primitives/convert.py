@@ -35,6 +35,11 @@ def padding_as(padding: Any, dtype: torch.dtype) -> Scalar:
     return (int(padding) - info.min) % 2**info.bits + info.min
 
 
+def padding_bits(padding: Scalar, dtype: torch.dtype) -> Any:
+    """That value as an element of `as_bits` of such a tensor."""
+    return _padding_bits(padding, repr(padding), dtype)
+
+
 @functools.lru_cache(maxsize=64)
 def _padding_bits(padding: Scalar, spelling: str, dtype: torch.dtype) -> Any:
     """`spelling` tells 0.0 from -0.0 in the cache's key."""
@@ -55,7 +60,7 @@ def _to_padded(
     check_jagged(values, offsets, lengths)
     check_size("width", width)
     batch, trailing = offsets.shape[0] - 1, values.shape[1:]
-    bits, fill = as_bits(values), _padding_bits(padding, repr(padding), values.dtype)
+    bits, fill = as_bits(values), padding_bits(padding, values.dtype)
     if width > 0 and (kernels := kernels_for(offsets, bits)):
         padded = kernels.to_padded(bits.reshape(values.shape[0], -1), offsets, lengths, width, fill)
         return padded.view(values.dtype).view(batch, width, *trailing)
