@@ -20,11 +20,11 @@ _WITH_IN_PLACE = """add sub subtract mul multiply div divide true_divide remaind
     float_power atan2 hypot copysign xlogy eq ne lt le gt ge logical_and logical_or logical_xor bitwise_and
     bitwise_or bitwise_xor""".split()  # noqa: SIM905
 _OTHERS = """maximum minimum fmax fmin logaddexp clamp_min clamp_max floor_divide rsub __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__
-    __truediv__ __rtruediv__ __floordiv__ __mod__ __pow__ __rpow__ __and__ __or__ __xor__ __eq__ __ne__ __lt__
-    __le__ __gt__ __ge__""".split()  # noqa: SIM905
+    __truediv__ __rtruediv__ __floordiv__ __rfloordiv__ __mod__ __rmod__ __pow__ __rpow__ __and__ __or__ __xor__
+    __eq__ __ne__ __lt__ __le__ __gt__ __ge__""".split()  # noqa: SIM905
 # Stock has no gradient for these, or only takes some mixes of NJTs, dense tensors and numbers.
 _TERNARY = ["addcmul", "addcdiv", "lerp", "masked_fill", "clamp", "clip"]
-_STOCK_LACKS = ("rsub", "__rsub__", "floor_divide", "__floordiv__")
+_STOCK_LACKS = ("rsub", "__rsub__", "floor_divide", "__floordiv__", "__rfloordiv__")
 _SAFE_AT_ZERO = re.compile("^_*r?(add|sub|mul|where|masked_fill)(?!c)")
 _POLE_AT_ZERO = re.compile("div|mod|remainder|pow|xlog")
 
@@ -55,6 +55,13 @@ def _needs_ones(func: Callable[..., Tensor], operand: Any, like: Any) -> bool:
     return has_rows and (torch.is_grad_enabled() or not operand.is_floating_point())
 
 
+def _stock_takes(func: Callable[..., Tensor], others: list[Any], like: Any) -> bool:
+    """Whether stock can apply `func` with these operands, which may be divisors."""
+    return _stock_lines_up(others, like) and not any(
+        _needs_ones(func, other, like) and not other.is_floating_point() for other in others
+    )
+
+
 def _values_of(func: Callable[..., Tensor], operand: Any, like: Any, x: Jagged) -> Any:
     values = conform(operand, like, x)
     if _needs_ones(func, operand, like):
@@ -76,11 +83,9 @@ def on_values(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
 def _binary(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     operands = [*args, *kwargs.values()]
     like = _first_njt(operands)
-    has_integer_divisor = any(
-        _needs_ones(func, operand, like) and not operand.is_floating_point() for operand in operands[1:]
-    )
-    suits_stock = func.__name__ not in _STOCK_LACKS and not has_integer_divisor
-    if (suits_stock and _stock_lines_up(operands, like)) or _too_many_dims(operands, like):
+    left, *others = operands[::-1] if func.__name__ == "__rmod__" else operands
+    suits_stock = func.__name__ not in _STOCK_LACKS and _stock_lines_up([left], like)
+    if (suits_stock and _stock_takes(func, others, like)) or _too_many_dims(operands, like):
         return NotImplemented
     return on_values(func, *args, **kwargs)
 
@@ -96,7 +101,7 @@ def _ternary(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _as_njt(func: Callable[..., Tensor], operand: Any, like: Any, x: Jagged) -> Any:
-    if not isinstance(operand, Tensor) or _stock_lines_up([operand], like):
+    if _stock_takes(func, [operand], like):
         return operand
     values = _values_of(func, operand, like, x)
     return x.wrap(values.expand(x.total, *values.shape[1:]))
@@ -104,7 +109,7 @@ def _as_njt(func: Callable[..., Tensor], operand: Any, like: Any, x: Jagged) -> 
 
 @overrides(*(name + "_" for name in _WITH_IN_PLACE), "__iand__", "__ior__", "__ixor__", with_func=True)
 def _in_place(func: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if not is_njt(input) or _stock_lines_up([*args, *kwargs.values()], input):
+    if not is_njt(input) or _stock_takes(func, [*args, *kwargs.values()], input):
         return NotImplemented
     x = Jagged.of(input)
     operands = [_as_njt(func, arg, input, x) for arg in args]

@@ -1,6 +1,7 @@
 """Every row of the op table against the per-sequence loop, values and gradients."""
 
 import functools
+import operator
 import re
 from pathlib import Path
 
@@ -110,9 +111,9 @@ def test_a_broadcast_puts_no_nan_into_unused_rows(fn, device):
 def test_integers_are_not_divided_by_the_zeros_in_unused_rows(holes, device):
     def divisions(t):
         q, ramp = t.q.abs() + 1, (t.y.abs() + 1).cumsum(1)
-        in_place = t.x * 5
-        in_place //= q
-        return t.x // q, t.x % q, q // ramp, t.x % ramp, torch.div(t.x, q, rounding_mode="trunc"), in_place
+        in_place = [op(t.x * 5, by) for op in (operator.ifloordiv, operator.imod) for by in (q, ramp)]
+        truncated = torch.div(t.x, q, rounding_mode="trunc"), (t.x * 5).fmod_(other=ramp)
+        return t.x // q, t.x % q, q // ramp, t.x % ramp, 7 // ramp, 7 % ramp, truncated, in_place
 
     rows, form = [Row("chain", "divisions", divisions, integers=True)], Form(holes=holes, margins=True)
     for wrap in (lambda fn: fn, functools.partial(torch.compile, fullgraph=True)):
