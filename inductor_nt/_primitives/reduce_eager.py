@@ -15,8 +15,9 @@ from .rows import take_rows
 from .scan import scan_runs
 from .sequences import along_rows, owners
 
-# A float sum adds this many rows at a time, and then the partial sums.
-_PIECE = 64
+# A float sum adds this many rows at a time, and then the partial sums. With more, it would be less accurate
+# than torch's dense sum.
+_PIECE = 16
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
     "prod": torch.mul,

@@ -90,6 +90,11 @@ def test_eager(device):
     explore(150, dtypes, lambda program: check(program, device, lambda fn: fn))
 
 
+def test_eager_sums_that_cancel_keep_their_precision():
+    form = Form(sizes=(1, 33, 300, 2, 300, 1), trailing=(2, 3), holes=True, ragged_dim=3)
+    check((form, ["scale", "centre", "scale", "cumsum"], "tail", torch.float32, False), "cpu", lambda fn: fn)
+
+
 def test_traced():
     def body(program):
         torch._dynamo.reset()
