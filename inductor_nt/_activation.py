@@ -12,6 +12,7 @@ import sys
 import threading
 from functools import partial
 
+from ._clone import find_lowerings
 from ._import_hook import when_imported
 from ._patches import Patches, import_feature
 
@@ -52,6 +53,7 @@ def disable() -> None:
 
 
 def start() -> None:
+    find_lowerings()
     _switch(os.environ.get("INDUCTOR_NT_DISABLE", "").strip().lower() in ("", "0", "false", "no"))
     for trigger, layer in _LAYERS.items():
         when_imported(trigger, partial(_layer_is_ready, layer))

@@ -145,6 +145,18 @@ def test_one_cache_folder_never_mixes_plugin_stock_or_versions(tmp_path):
     assert run(CACHED, **cache, PYTHONPATH=str(other.parent))[0] == [True, 0]
 
 
+def test_python_started_in_a_clone_uses_the_lowerings_of_that_clone(tmp_path):
+    for module in (inductor_nt, sys.modules["inductor_nt.lowerings"]):
+        folder = Path(module.__file__).parent
+        shutil.copytree(folder, tmp_path / folder.name, ignore=shutil.ignore_patterns("lowerings"))
+    program = f"""
+sys.path.insert(0, {str(tmp_path)!r})
+import inductor_nt, torch._inductor.compile_fx
+print(json.dumps([is_active(), sys.modules["inductor_nt.lowerings"].__file__]))
+"""
+    assert run(program)[0] == [[True, True], str(tmp_path / "lowerings" / "__init__.py")]
+
+
 @pytest.mark.filterwarnings("always")
 def test_a_feature_that_torch_cannot_support_warns_once_and_leaves_nothing_behind(recwarn):
     patches, table = Patches(), {"kept": 1}
