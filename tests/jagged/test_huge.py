@@ -35,7 +35,7 @@ def test_the_float32_sum_of_ten_million_rows_stays_accurate(device):
 
 
 @pytest.mark.gpu
-def test_more_elements_than_int32_counts(whole_gpu):
+def test_more_than_2_to_the_31_elements(whole_gpu):
     rows, width = 2**24 + 8, 128
     offsets = torch.tensor([0, 5, rows - 3, rows], device="cuda")
     values = torch.ones(rows, width, dtype=torch.bfloat16, device="cuda")
