@@ -69,6 +69,15 @@ class Patches:
         self.on_undo(lambda: delattr(owner, name))
         setattr(owner, name, value)
 
+    def wrap_method(self, owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+        """Calls go to `wrapper`, with the stock method as its first argument."""
+        stock = getattr(owner, name)
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(stock, *args, **kwargs)
+
+        self.add_attribute(owner, name, method)  # It may be inherited from a class that others share.
+
     def append(self, items: list[Any], value: Any) -> None:
         self.on_undo(lambda: items.remove(value))
         items.append(value)

@@ -70,17 +70,8 @@ def _masked(stock: Callable[..., Value], overrides: Any, mask: Value, body: Any,
     return stock(mask, distinct_body, other)
 
 
-def _wrap(patches: Patches, owner: type, name: str, repair: Callable[..., Any]) -> None:
-    stock = getattr(owner, name)
-
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return repair(stock, *args, **kwargs)
-
-    patches.add_attribute(owner, name, method)  # It may be inherited from a class that other back ends share.
-
-
 def install(patches: Patches) -> None:
-    _wrap(patches, MetalScheduling, "can_fuse_horizontal", _can_fuse)
-    _wrap(patches, MetalScheduling, "can_fuse_vertical", _can_fuse)
-    _wrap(patches, MetalKernel, "device_assert_async", _device_assert_async)
-    _wrap(patches, MetalOverrides, "masked", _masked)
+    patches.wrap_method(MetalScheduling, "can_fuse_horizontal", _can_fuse)
+    patches.wrap_method(MetalScheduling, "can_fuse_vertical", _can_fuse)
+    patches.wrap_method(MetalKernel, "device_assert_async", _device_assert_async)
+    patches.wrap_method(MetalOverrides, "masked", _masked)

@@ -12,6 +12,7 @@ passes here undo that, just before Inductor's own re-inplacing, which sees whate
 ``ordering``   keeps each read on the right side of each write
 ``outputs``    keeps a returned copy from becoming a view of the input
 ``stock``      keeps Inductor's re-inplacing safe on the writes that are left to it
+``repairs``    mends Inductor's fusion and tiling where they corrupt a write
 ``casts``      casts with eager's bits
 ``stores``     lowering: plain stores
 ``indexed``    lowering: ``index_put_`` and the ``scatter_`` family
@@ -35,7 +36,7 @@ from inductor_nt._patches import Patches
 from inductor_nt._primitives.write import read_padded, write_padded
 
 from ..registry import install_lowerings
-from . import casts, indexed, jagged, masked, ops, stock, stores
+from . import casts, indexed, jagged, masked, ops, repairs, stock, stores
 from .in_place import write_in_place
 from .outputs import keeping_outputs_apart
 
@@ -69,5 +70,6 @@ def install(patches: Patches) -> None:
 
     patches.set_attribute(post_grad, "reinplace_inplaceable_ops", ours_then_stock)
     stock.install(patches)
+    repairs.install(patches)
     for owner, name in ((compile_fx, "joint_graph_passes"), (post_grad, "remove_noop_ops")):
         patches.set_attribute(owner, name, keeping_outputs_apart(getattr(owner, name)))

@@ -107,7 +107,14 @@ def overlap_in_a_new_tensor(x, s):
     return y.index_copy_(0, torch.arange(1, 9, device=x.device), y[:8].clone())
 
 
+def flip_between_a_diagonal_and_a_whole_write(x, s):
+    x[1:].diagonal().copy_(s[:8])
+    x[:, :1] = x[:, -1:].flip(0)
+    x.add_(1)
+
+
 HAZARDS = [
+    flip_between_a_diagonal_and_a_whole_write,
     overlap_in_a_new_tensor,
     copy_of_an_unchanged_version,
     indexed_writes_to_a_clone,
@@ -244,6 +251,23 @@ INDEXED = {
 
 # Programs on which a pass, ours or stock's, has gone wrong.
 ONCE_WRONG = (11175,)
+
+
+SUMS = {
+    "index_put_": lambda x, i, s: x.index_put_((i[0],), s[..., 1].t(), accumulate=True),
+    "index_add_": lambda x, i, s: x.index_add_(0, i[0], s[..., 1].t()),
+    "scatter_add_": lambda x, i, s: x.scatter_add_(0, i.t(), s[..., 1].t()),
+    "into a new tensor": lambda x, i, s: (x * 2).index_add(0, i[0], s[..., 1].t()),
+}
+
+
+def test_sums_of_a_strided_and_transposed_source(target):
+    """With several threads, these are the atomic adds that Inductor's C++ would tile in two dims."""
+    cases = {
+        name: (f, data(1024, 20), torch.randint(20, (20, 20)), data(20, 20, 2)) for name, f in SUMS.items()
+    }
+    with torch._inductor.config.patch({"cpp.threads": 2}):
+        check_all(target, cases)
 
 
 def write_out_of_range(threads):
