@@ -104,4 +104,6 @@ class Kernel:
         if self.meta["grid_type"] == "SplitScanGrid" and block == "R0_BLOCK":
             return self.meta.get("min_split_scan_rblock", 256)  # Its workspace is sized for no less.
         numel = values.get(block.removesuffix("BLOCK").lower() + "numel", 64)
+        if numel == 1:
+            return 1  # As Inductor launches it. It leaves out the mask, so a second lane would add twice.
         return min(max(triton.next_power_of_2(numel) // 2, 2), 1024 if len(self.blocks) == 1 else 128)

@@ -133,8 +133,14 @@ class Program:
         if may_broadcast and self.random.random() < 0.3:
             shape = [self.random.choice((1, size)) for size in shape[self.random.randint(0, len(shape)) :]]
         if self.random.random() < 0.3:
-            return self.argument(self.data([*shape, 2], self.random.choice(self.dtypes)), lambda t: t[..., 1])
-        return self.argument(self.data(shape, self.random.choice(self.dtypes)))
+            return self.argument(self.source_data(shape, 2), lambda t: t[..., 1])
+        return self.argument(self.source_data(shape))
+
+    def source_data(self, shape, *trailing):
+        """For even seeds, the dims of `shape` lie in memory in reverse order."""
+        data = self.data([*shape, *trailing], self.random.choice(self.dtypes))
+        order = [*reversed(range(len(shape))), *range(len(shape), data.dim())]
+        return data if self.seed % 2 else data.permute(order).contiguous().permute(order)
 
     def assign(self):
         target = self.view()
