@@ -1,17 +1,9 @@
-"""Random programs of views, casts, writes and reads, and their comparison with eager.
+"""Random programs of views, casts, writes and reads, and their comparison with eager."""
 
-Run ``python -m scatter.programs --help`` from tests/ for more of them than the test suite draws.
-"""
-
-import argparse
-import contextlib
-import functools
 import random
 import re
-import sys
 
 import torch
-from harness import Target
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool)
@@ -284,37 +276,3 @@ def compare_with_eager(programs, compile, device="cpu"):
             torch.testing.assert_close(a.cpu(), b, rtol=0, atol=0, msg=lambda text, c=context: f"{c}{text}")
         shared = {s.untyped_storage().data_ptr() for s, e in zip(written, expected_storages) if e._version}
         assert all(a.untyped_storage().data_ptr() not in shared for a in actual), f"{context}aliases an input"
-
-
-def main():
-    parser = argparse.ArgumentParser(description="Compare random programs of writes with eager.")
-    parser.add_argument("first", type=int, help="the first seed")
-    parser.add_argument("count", type=int)
-    parser.add_argument(
-        "--target", help="cpu, cuda, xpu or mps; without it, run the rewritten graph in eager"
-    )
-    parser.add_argument("--batch", type=int, default=1, help="programs in each compiled graph")
-    parser.add_argument("--dynamic", action="store_true")
-    options = parser.parse_args()
-    target = Target(options.target or "cpu")
-    compile = functools.partial(
-        target.compile if options.target else run_rewritten_graph, dynamic=options.dynamic
-    )
-    done = failures = 0
-    with contextlib.suppress(KeyboardInterrupt):
-        while done < options.count:
-            seeds = range(options.first + done, options.first + min(done + options.batch, options.count))
-            try:
-                compare_with_eager(
-                    [Program(seed, target.has_dtype) for seed in seeds], compile, target.device
-                )
-            except Exception as error:
-                failures += 1
-                print(f"seeds {seeds[0]} to {seeds[-1]}: {type(error).__name__}: {str(error)[:1200]}\n")
-            done += len(seeds)
-    print(f"{done} programs, {failures} graphs failed", flush=True)
-    sys.exit(failures > 0)
-
-
-if __name__ == "__main__":
-    main()
