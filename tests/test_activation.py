@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch._inductor.compile_fx
+from harness import disabled
 
 import inductor_nt
 from inductor_nt._patches import Patches
@@ -103,12 +104,9 @@ def test_switching_recompiles():
 
     compiled = torch.compile(lambda x: x.sum(1), backend=backend)
     compiled(x)
-    inductor_nt.disable()
-    try:
+    with disabled():
         compiled(x)
         assert inductor_nt.ops.sum(x.values(), x.offsets()).tolist() == [1, 3]
-    finally:
-        inductor_nt.enable()
     assert compiled(x).tolist() == [1, 3]
     assert seen == [True, False, True]
 
@@ -247,8 +245,5 @@ def test_quick_answers_about_an_njt_are_those_of_stock():
         1, 2
     )
     ours = answers(x)
-    inductor_nt.disable()
-    try:
+    with disabled():
         assert answers(x) == ours
-    finally:
-        inductor_nt.enable()

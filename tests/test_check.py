@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from harness import is_present
+from harness import disabled, is_present
 
-import inductor_nt
 from inductor_nt import _primitives
 from inductor_nt.__main__ import main
 from inductor_nt._check import compare, report
@@ -73,11 +72,8 @@ def test_report_and_exit_status(device, monkeypatch, capsys):
 
 
 def test_a_disabled_plugin_fails(capsys):
-    inductor_nt.disable()
-    try:
+    with disabled():
         assert main(["check", "--device", "cpu"]) == 1
-    finally:
-        inductor_nt.enable()
     assert "switched off" in capsys.readouterr().out
 
 

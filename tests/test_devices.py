@@ -6,13 +6,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DeviceAssertion, dispatch, is_present, metal
+from harness import DeviceAssertion, disabled, dispatch, is_present, metal
 from harness.absent_device import pretend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import inductor_nt
 from inductor_nt import _primitives, ops
 from inductor_nt._patches import Patches
 from inductor_nt._primitives import devices
@@ -120,11 +119,8 @@ def test_a_kernel_that_torch_has_is_kept(monkeypatch):
 
 
 def test_disable_removes_the_kernels():
-    inductor_nt.disable()
-    try:
+    with disabled():
         assert not PAD.has_kernel_for_dispatch_key(KEYS["mps"])
-    finally:
-        inductor_nt.enable()
     assert PAD.has_kernel_for_dispatch_key(KEYS["mps"])
 
 

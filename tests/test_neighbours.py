@@ -8,10 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Target
+from harness import Target, disabled
 from jagged.batches import Form, assert_matches, exact
 
-import inductor_nt
 from inductor_nt import ops
 
 
@@ -181,11 +180,8 @@ def test_a_dense_graph_gets_the_code_that_stock_gives_it(name):
         return target.kernels()
 
     ours = kernels()
-    inductor_nt.disable()
-    try:
+    with disabled():
         assert kernels() == ours != []
-    finally:
-        inductor_nt.enable()
 
 
 @pytest.mark.gpu

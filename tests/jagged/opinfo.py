@@ -18,9 +18,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import torch.nested._internal.ops
+from harness import disabled
 from torch.utils._pytree import tree_leaves
-
-import inductor_nt
 
 CHECKS = ("forward", "backward", "compiled")
 CRASHES_STOCK = {("split_with_sizes", "backward")}  # With a segmentation fault. No sample counts as a pass.
@@ -111,12 +110,9 @@ def compare(name, check, device="cpu"):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         ours = list(outcomes(op, check, device))
-        inductor_nt.disable()
-        try:
+        with disabled():
             crashes = (name, check) in CRASHES_STOCK
             stock = [(None, "crash")] * len(ours) if crashes else list(outcomes(op, check, device))
-        finally:
-            inductor_nt.enable()
     pairs = [(sample, error, theirs) for (sample, error), (_, theirs) in zip(ours, stock, strict=True)]
     counts = collections.Counter(
         samples=len(pairs),

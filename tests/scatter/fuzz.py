@@ -9,9 +9,7 @@ import contextlib
 import functools
 import sys
 
-from harness import Target
-
-import inductor_nt
+from harness import Target, disabled
 
 from .programs import Program, compare_with_eager, run_rewritten_graph
 
@@ -29,11 +27,8 @@ def findings(seeds, attempt):
         return []
     if len(seeds) > 1:
         return [found for seed in seeds for found in findings([seed], attempt)] or [(seeds, error, False)]
-    inductor_nt.disable()
-    try:
+    with disabled():
         is_shared = type(error) is not AssertionError and type(attempt(seeds)) is type(error)
-    finally:
-        inductor_nt.enable()
     return [(seeds, error, is_shared)]
 
 

@@ -1,10 +1,8 @@
 """The writes under Inductor's other modes, and beside the user's own passes."""
 
-import contextlib
-
 import pytest
 import torch
-from harness import Target
+from harness import Target, disabled
 from torch._inductor import compile_fx, decomposition, lowering
 from torch._inductor.fx_passes import post_grad
 
@@ -13,15 +11,6 @@ import inductor_nt
 from .compare import check_all, copy_to, same_bits
 from .test_forms import data, forms, two_windows
 from .test_masked import in_place, rows_mask
-
-
-@contextlib.contextmanager
-def disabled():
-    inductor_nt.disable()
-    try:
-        yield
-    finally:
-        inductor_nt.enable()
 
 
 def some_forms():

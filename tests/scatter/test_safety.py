@@ -5,8 +5,7 @@ import sys
 
 import pytest
 import torch
-
-import inductor_nt
+from harness import disabled
 
 from .compare import check_all, copy_to, same_bits
 from .programs import Program, compare_with_eager, run_rewritten_graph
@@ -198,11 +197,8 @@ def test_expanded_and_overlapping_destinations_stay_on_stock(target):
         (windows, lambda: torch.zeros(40)),
     ):
         ours = outcome(function, make())
-        inductor_nt.disable()
-        try:
+        with disabled():
             assert ours == outcome(function, make())
-        finally:
-            inductor_nt.enable()
 
 
 def test_values_saved_for_backward(target):
@@ -241,18 +237,6 @@ def test_gradient_through_writes(target):
     assert all(map(torch.equal, (tensor.cpu() for tensor in actual), gradients(step, *given)))
 
 
-INDEXED = {
-    "index_put_": (lambda x, i, s: x[:, ::2].index_put_((i,), s.float()), (600, -601)),
-    "index_copy_": (lambda x, i, s: x[:, ::2].index_copy_(0, i, s.float()), (600, -1)),
-    "index_add_": (lambda x, i, s: x[:, ::2].index_add_(0, i, s.float()), (600, -1)),
-    "scatter_": (lambda x, i, s: x[:, ::2].scatter_(0, i[:, None].expand_as(s), s.float()), (600, -1)),
-}
-
-
-# Programs on which a pass, ours or stock's, has gone wrong.
-ONCE_WRONG = (11175,)
-
-
 SUMS = {
     "index_put_": lambda x, i, s: x.index_put_((i[0],), s[..., 1].t(), accumulate=True),
     "index_add_": lambda x, i, s: x.index_add_(0, i[0], s[..., 1].t()),
@@ -268,6 +252,18 @@ def test_sums_of_a_strided_and_transposed_source(target):
     }
     with torch._inductor.config.patch({"cpp.threads": 2}):
         check_all(target, cases)
+
+
+INDEXED = {
+    "index_put_": (lambda x, i, s: x[:, ::2].index_put_((i,), s.float()), (600, -601)),
+    "index_copy_": (lambda x, i, s: x[:, ::2].index_copy_(0, i, s.float()), (600, -1)),
+    "index_add_": (lambda x, i, s: x[:, ::2].index_add_(0, i, s.float()), (600, -1)),
+    "scatter_": (lambda x, i, s: x[:, ::2].scatter_(0, i[:, None].expand_as(s), s.float()), (600, -1)),
+}
+
+
+# Programs on which a pass, ours or stock's, has gone wrong.
+ONCE_WRONG = (11175,)
 
 
 def write_out_of_range(threads):
