@@ -107,6 +107,8 @@ def test_every_dtype_compiled_with_a_consumer(target):
     assert target.fallbacks() == []
 
 
+@torch._functorch.config.patch(enable_autograd_cache=False)  # A cached graph is not lowered, so cannot warn.
+@torch._inductor.config.patch(fx_graph_cache=False)
 def test_complex_values_take_the_eager_kernel():
     from torch._inductor import lowering
 
