@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
@@ -57,52 +58,42 @@ def _mostly_writes(kernel: Any) -> bool:
     return 8 * sum(typical(V.graph.get_numel(name)) for name in names) <= typical(kernel.features.numel)
 
 
-def _write_in_larger_blocks(patches: Patches) -> None:
+def _write_in_larger_blocks(stock: Callable[..., str], kernel: Any, *args: Any, **kwargs: Any) -> str:
     """Padding writes mostly a constant, and a broadcast what is in the cache. In Inductor's usual blocks, too
     few stores follow each launch and each wait for the offsets or row ids."""
-    stock_codegen = TritonKernel.codegen_kernel
-
-    def codegen_kernel(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        if (
-            not kernel.features.is_reduction()
-            and _is_ours(kernel)
-            and not torch.version.hip  # With warps of 64, the block could pass Inductor's largest.
-            and typical(kernel.features.numel) >= 2**24
-            and all(node.node.get_dtype().itemsize <= 2 for node in kernel.features.scheduler_nodes())
-            and _mostly_writes(kernel)
-        ):
-            kernel.min_elem_per_thread = max(kernel.min_elem_per_thread, 16)
-        return stock_codegen(kernel, *args, **kwargs)
-
-    patches.set_attribute(TritonKernel, "codegen_kernel", codegen_kernel)
+    if (
+        not kernel.features.is_reduction()
+        and _is_ours(kernel)
+        and not torch.version.hip  # With warps of 64, the block could pass Inductor's largest.
+        and typical(kernel.features.numel) >= 2**24
+        and all(node.node.get_dtype().itemsize <= 2 for node in kernel.features.scheduler_nodes())
+        and _mostly_writes(kernel)
+    ):
+        kernel.min_elem_per_thread = max(kernel.min_elem_per_thread, 16)
+    return stock(kernel, *args, **kwargs)
 
 
-def _see_multiples_in_products(patches: Patches) -> None:
+def _see_multiples_in_products(stock: Callable[..., str], kernel: Any, *args: Any, **kwargs: Any) -> str:
     """Triton vectorises only if told that sizes are multiples of 16. Inductor tells it so of a symbolic D, but
     not of S * D, and then each element costs its own divisions and its own loads of the offsets."""
-    stock_codegen = TritonKernel.codegen_kernel
+    if not _is_ours(kernel):
+        return stock(kernel, *args, **kwargs)
+    sizes = V.graph.sizevars
+    is_known = sizes.statically_known_multiple_of
 
-    def codegen_kernel(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _is_ours(kernel):
-            return stock_codegen(kernel, *args, **kwargs)
-        sizes = V.graph.sizevars
-        is_known = sizes.statically_known_multiple_of
+    def is_multiple(size: Any, of: Any) -> bool:
+        size = sizes.remove_precomputed_replacements(sympy.sympify(size))
+        if isinstance(size, sympy.Add) and all(is_multiple(term, of) for term in size.args):
+            return True
+        if isinstance(size, sympy.Mul) and all(factor.is_integer for factor in size.args):
+            return any(is_multiple(factor, of) for factor in size.args) or is_known(size, of)
+        return is_known(size, of)
 
-        def is_multiple(size: Any, of: Any) -> bool:
-            size = sizes.remove_precomputed_replacements(sympy.sympify(size))
-            if isinstance(size, sympy.Add) and all(is_multiple(term, of) for term in size.args):
-                return True
-            if isinstance(size, sympy.Mul) and all(factor.is_integer for factor in size.args):
-                return any(is_multiple(factor, of) for factor in size.args) or is_known(size, of)
-            return is_known(size, of)
-
-        with patch.object(sizes, "statically_known_multiple_of", is_multiple):
-            return stock_codegen(kernel, *args, **kwargs)
-
-    patches.set_attribute(TritonKernel, "codegen_kernel", codegen_kernel)
+    with patch.object(sizes, "statically_known_multiple_of", is_multiple):
+        return stock(kernel, *args, **kwargs)
 
 
 def install(patches: Patches) -> None:
     _sum_rows_in_one_pass(patches)
-    _write_in_larger_blocks(patches)
-    _see_multiples_in_products(patches)
+    patches.wrap_method(TritonKernel, "codegen_kernel", _write_in_larger_blocks)
+    patches.wrap_method(TritonKernel, "codegen_kernel", _see_multiples_in_products)

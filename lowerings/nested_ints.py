@@ -6,6 +6,7 @@ So the C++ code gets a stand-in, and the outputs that mention it are worked out 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -45,11 +46,10 @@ def _shim() -> list[str]:
     ]
 
 
+def _end_with_shim(stock: Callable[..., None], wrapper: Any, result: Any) -> None:
+    stock(wrapper, result)
+    result.writelines(_shim())
+
+
 def install(patches: Patches) -> None:
-    stock_end = CppWrapperCpu.generate_end
-
-    def generate_end(wrapper: Any, result: Any) -> None:
-        stock_end(wrapper, result)
-        result.writelines(_shim())
-
-    patches.set_attribute(CppWrapperCpu, "generate_end", generate_end)
+    patches.wrap_method(CppWrapperCpu, "generate_end", _end_with_shim)
