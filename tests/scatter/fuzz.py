@@ -22,11 +22,13 @@ def error_of(seeds, compile, target):
 
 
 def findings(seeds, attempt):
-    """(seeds, error, whether stock shares it) for each program that fails alone, or else for the batch."""
-    if (error := attempt(seeds)) is None:
+    """(seeds, error, whether stock shares it) for each program that fails alone, and for the rest together."""
+    if not seeds or (error := attempt(seeds)) is None:
         return []
     if len(seeds) > 1:
-        return [found for seed in seeds for found in findings([seed], attempt)] or [(seeds, error, False)]
+        alone = [found for seed in seeds for found in findings([seed], attempt)]
+        rest = [seed for seed in seeds if all(seed not in failed for failed, *_ in alone)]
+        return alone + findings(rest, attempt) if alone else [(seeds, error, False)]
     with disabled():
         is_shared = type(error) is not AssertionError and type(attempt(seeds)) is type(error)
     return [(seeds, error, is_shared)]
