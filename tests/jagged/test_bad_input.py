@@ -62,7 +62,10 @@ def test_bad_offsets_trip_a_device_assertion(op, target):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["eager", "compiled"])
-@pytest.mark.parametrize("call", ["ops.sum(v, o)", "ops.to_padded(v, o, 4)"])
+@pytest.mark.parametrize(
+    "call",
+    ["ops.sum(v, o)", "ops.to_padded(v, o, 4)", "ops.from_padded(v.view(3, 4, 4), o, 12)", "ops.flip(v, o)"],
+)
 def test_bad_offsets_on_a_real_gpu(mode, call):
     program = f"""
 import torch
