@@ -11,6 +11,7 @@ passes here undo that, just before Inductor's own re-inplacing, which sees whate
 ``in_place``   the pass: emits them, and merges stores that can share a kernel
 ``ordering``   keeps each read on the right side of each write
 ``outputs``    keeps a returned copy from becoming a view of the input
+``refresh``    brings the graph's fake tensors up to date
 ``stock``      keeps Inductor's re-inplacing safe on the writes that are left to it
 ``repairs``    mends Inductor's fusion and tiling where they corrupt a write
 ``casts``      casts with eager's bits
@@ -39,6 +40,7 @@ from ..registry import install_lowerings
 from . import casts, indexed, jagged, masked, ops, repairs, stock, stores
 from .in_place import write_in_place
 from .outputs import keeping_outputs_apart
+from .refresh import refresher
 
 _LOWERINGS = {
     ops.cast: casts.lower_cast,
@@ -65,7 +67,7 @@ def install(patches: Patches) -> None:
 
     @functools.wraps(stock_reinplace)
     def ours_then_stock(updater: Any, graph: torch.fx.Graph, **options: Any) -> None:
-        write_in_place(graph, refresh=updater.incremental_update)
+        write_in_place(graph, refresh=refresher(updater, graph))
         stock_reinplace(updater, graph, **options)
 
     patches.set_attribute(post_grad, "reinplace_inplaceable_ops", ours_then_stock)

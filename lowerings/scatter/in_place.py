@@ -53,10 +53,12 @@ def write_in_place(graph: Graph, refresh: Callable[[], object]) -> None:
         may_alias = views_of_written_inputs(graph)
         keep_casts(graph)
         rewritten = [*_rewrite_inputs(graph), *_rewrite_buffers(graph)]
-        if rewritten:
-            refresh()
+        if not rewritten:
+            return
+        refresh()
         for root, writes in rewritten:
             order_reads(root, _merge_stores(root, writes), may_alias)
+        refresh()
 
 
 def _rewrite_inputs(graph: Graph) -> Iterator[tuple[Node, list[Node]]]:

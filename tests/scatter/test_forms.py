@@ -60,8 +60,7 @@ def as_bytes(x, s):
 
 
 def index_copy_whole_transpose(x, index, s):
-    view = x.t().index_copy_(1, index, s.float())
-    return None if torch.__version__.startswith("2.11.") else view  # Returning it costs a copy there.
+    return x.t().index_copy_(1, index, s.float())
 
 
 def forms(rows):

@@ -1,0 +1,54 @@
+"""A user's op that overwrites its argument, after one of our writes, changes what it changes in eager."""
+
+import torch
+
+from .compare import check_all
+from .programs import overwrite_
+
+
+def copy_of_a_reshape(x, s):
+    x[1:3, :4] = s
+    y = x.view(-1).clone()
+    overwrite_(y)
+    return y * 2
+
+
+def copy_of_a_transpose(x, s):
+    x[1:3, :4] = s
+    y = x.t().clone()
+    overwrite_(y)
+    return y * 2
+
+
+def copy_between_two_writes(x, s):
+    y = copy_of_a_reshape(x, s)
+    x[5:7, :4] = s
+    return y
+
+
+def copy_of_a_new_tensor(x, s):
+    product = x @ x.t()
+    return copy_of_a_transpose(product, s), product
+
+
+def the_destination_itself(x, s):
+    x[1:3, :4] = s
+    old = x[1] * 2
+    overwrite_(x[1])
+    return old + x[1]
+
+
+PROGRAMS = (
+    copy_of_a_reshape,
+    copy_of_a_transpose,
+    copy_between_two_writes,
+    copy_of_a_new_tensor,
+    the_destination_itself,
+)
+
+
+def test_an_op_that_overwrites_its_argument(target):
+    def arguments():
+        return torch.randint(5, (10, 40)).float(), torch.randint(2, 9, (2, 4)).bfloat16()
+
+    check_all(target, {program.__name__: (program, *arguments()) for program in PROGRAMS})
