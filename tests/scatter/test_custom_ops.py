@@ -52,3 +52,25 @@ def test_an_op_that_overwrites_its_argument(target):
         return torch.randint(5, (10, 40)).float(), torch.randint(2, 9, (2, 4)).bfloat16()
 
     check_all(target, {program.__name__: (program, *arguments()) for program in PROGRAMS})
+
+
+def test_a_destination_laid_out_unlike_its_functional_copy(target):
+    def add_rows(x, index, s):
+        x.index_add_(0, index, s)
+        y = x.clone()
+        overwrite_(y)
+        return y * 2
+
+    def scatter_twice(x, index, s):
+        x.scatter_(0, index, s)
+        y = x.clone()
+        overwrite_(y)
+        x[1] = 7
+        return y * 2
+
+    index, s = torch.tensor([3, 0]), torch.randint(2, 9, (2, 6)).float()
+    cases = {
+        "transposed": (add_rows, torch.randint(2, (6, 9)).float().t(), index, s),
+        "offset": (scatter_twice, torch.randint(2, (9, 6)).float()[2:], index[:, None].repeat(1, 6), s),
+    }
+    check_all(target, cases)
