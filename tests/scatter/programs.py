@@ -9,11 +9,6 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool)
 
 
-@torch.library.custom_op("inductor_nt_tests::overwrite_", mutates_args=["x"])
-def overwrite_(x: torch.Tensor) -> None:
-    x.copy_(x == 0)
-
-
 class Program:
     """Source code and arguments, both decided by the seed. Each line is tried in eager as it is drawn.
 

@@ -3,7 +3,11 @@
 import torch
 
 from .compare import check_all
-from .programs import overwrite_
+
+
+@torch.library.custom_op("inductor_nt_tests::overwrite_", mutates_args=["x"])
+def overwrite_(x: torch.Tensor) -> None:
+    x.copy_(x == 0)
 
 
 def copy_of_a_reshape(x, s):
