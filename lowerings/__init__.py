@@ -29,3 +29,7 @@ def install(patches: Patches) -> None:
     for feature, module in _FEATURES.items():
         with patches.feature(feature):
             importlib.import_module(module, __name__).install(patches)
+
+
+# Loading Inductor calls `install`. Set off from inside a submodule, that would find the submodule half imported.
+importlib.import_module("torch._inductor.compile_fx")

@@ -41,6 +41,7 @@ def run(program, **environment):
 ORDERS = {
     "first": "import inductor_nt",
     "after Inductor": "import torch._inductor.compile_fx, inductor_nt",
+    "a lowering before Inductor": "import inductor_nt.lowerings.scatter",
     "racing Inductor": """
 import importlib, threading
 threads = [threading.Thread(target=importlib.import_module, args=[name]) for name in ("torch._inductor.compile_fx", "inductor_nt")]
