@@ -99,6 +99,6 @@ def test_a_destination_that_is_not_contiguous(target):
     check_all(target, cases)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="stock gives the kernel other rows")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="stock gives the kernel other rows")
 def test_a_clone_of_part_of_such_a_destination(target):
     check_all(target, {"rows": case(on_a_clone_of_some_rows, scatter_rows, integers(9, 12)[:, 3:9])})
