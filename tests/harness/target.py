@@ -60,6 +60,7 @@ class Target:
         patches = {**list_mode_options(mode or "default"), **(options or {}), "fx_graph_cache": False}
         if self.emulated:
             patches["triton.cudagraphs"] = False
+            patches["compile_threads"] = 1  # Or a pool would compile each kernel ahead, and nothing loads it.
 
         def backend(gm, inputs):
             # Dynamo passes a dynamic Python float as a float64 scalar that stays on the host.
