@@ -3,11 +3,12 @@
 Importing this package is the whole set-up.
 """
 
-from . import _activation, ops
-from ._activation import disable, enable, is_enabled
+from . import ops
 from ._explain import explain
 from ._nested import from_padded, positions
 from ._nn import convert
+from ._plugin import activation as _activation
+from ._plugin.activation import disable, enable, is_enabled
 
 __all__ = ["convert", "disable", "enable", "explain", "from_padded", "is_enabled", "ops", "positions"]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from . import _decisions
+from ._plugin import decisions
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     Caches are bypassed, and what ``torch.compile`` holds for `fn` is left alone.
     """
     inspection = importlib.import_module("inductor_nt.lowerings.inspection")
-    log, collector = _decisions.log, _Collector()
+    log, collector = decisions.log, _Collector()
     level = log.level
     log.addHandler(collector)
     log.setLevel(min(log.getEffectiveLevel(), logging.INFO))

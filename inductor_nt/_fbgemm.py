@@ -12,9 +12,9 @@ from torch import Tensor
 from torch._C import DispatchKey
 
 from . import _primitives
-from ._patches import Patches
-from ._primitives.aten import jagged_to_padded, padded_to_jagged
-from ._primitives.sequences import lengths_of
+from ._aten import jagged_to_padded, padded_to_jagged
+from ._layout.sequences import lengths_of
+from ._plugin.patches import Patches
 
 Offsets = Sequence[Tensor]
 

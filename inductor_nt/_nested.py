@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from . import ops
-from ._primitives.checks import check_indices, check_rank
-from ._primitives.sequences import offsets_of
+from ._layout.checks import check_indices, check_rank
+from ._layout.sequences import offsets_of
 
 
 def positions(x: Tensor) -> Tensor:

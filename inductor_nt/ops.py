@@ -13,11 +13,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from . import _dtypes, _primitives
-from ._attention import attention
-from ._primitives import gather as _gather
-from ._primitives import sequences as _sequences
-from ._primitives import write as _write
+from . import _primitives
+from ._layout import dtypes as _dtypes
+from ._layout import sequences as _sequences
+from ._primitives.attention import attention
+from ._primitives.windows import op as _write
 
 __all__ = [
     "amax",
@@ -109,7 +109,7 @@ def row_ids(offsets: Tensor, total: int | None = None, *, lengths: Tensor | None
 
 def positions(offsets: Tensor, total: int | None = None, *, lengths: Tensor | None = None) -> Tensor:
     """Each row's position in its sequence, as int64."""
-    return _gather.positions(offsets, lengths, _total(offsets, total))
+    return _primitives.positions(offsets, lengths, _total(offsets, total))
 
 
 def sum(

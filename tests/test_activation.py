@@ -13,7 +13,7 @@ import torch._inductor.compile_fx
 from harness import disabled
 
 import inductor_nt
-from inductor_nt._patches import Patches
+from inductor_nt._plugin.patches import Patches
 
 PRELUDE = """
 import json, sys, torch
@@ -183,7 +183,7 @@ print(json.dumps([[str(w.message).split(" stays")[0] for w in caught if "inducto
     "module, name, feature",
     [
         ("torch.nested._internal.nested_tensor", "_nt_view_dummy", "inductor_nt._njt"),
-        ("torch._functorch._aot_autograd.schemas", "MemoryFormatMeta", "inductor_nt._tracing"),
+        ("torch._functorch._aot_autograd.schemas", "MemoryFormatMeta", "inductor_nt._compat.tracing"),
         (
             "torch._inductor.codegen.cpp_template_kernel",
             "CppTemplateKernel",

@@ -13,8 +13,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from inductor_nt import _primitives, ops
-from inductor_nt._patches import Patches
-from inductor_nt._primitives import devices
+from inductor_nt._compat import devices
+from inductor_nt._plugin.patches import Patches
 
 aten = torch.ops.aten
 PAD, UNPAD = aten._jagged_to_padded_dense_forward.default, aten._padded_dense_to_jagged_forward.default

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._decisions import Decision, log
+from .._plugin.decisions import Decision, log
 from .cases import Case, offsets
 
 # Against float64, for sums of a few hundred terms of size 1. Integers and bool must be exact.

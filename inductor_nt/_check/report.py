@@ -8,7 +8,7 @@ from importlib import metadata
 
 import torch
 
-from .._activation import is_enabled
+from .._plugin.activation import is_enabled
 from . import compare
 from .cases import CASES
 

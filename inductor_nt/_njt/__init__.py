@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 
-from .._patches import Patches
+from .._plugin.patches import Patches
 from . import dispatch
 
 # Importing one of these registers its overrides.

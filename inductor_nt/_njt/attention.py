@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attention import attention
+from .._primitives.attention import attention
 from .dispatch import decline, overrides
 from .jagged import Jagged, is_njt
 from .operands import rows_of, same_rows

@@ -14,9 +14,9 @@ from torch.nested._internal import nested_tensor as stock_tensor
 from torch.nested._internal import ops as stock_ops
 
 from .. import _primitives, ops
-from .._patches import Patches
-from .._primitives.convert import padding_as
-from .._primitives.sequences import offsets_of, read_size
+from .._layout.sequences import offsets_of, read_size
+from .._plugin.patches import Patches
+from .._primitives.padding.op import padding_as
 from .derived import name_offsets
 from .dispatch import on_install, overrides, overrides_aten
 from .jagged import Jagged, hint, is_njt

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .._primitives.write import copy_into_windows
+from .._primitives.windows.op import copy_into_windows
 from .dispatch import overrides
 from .jagged import Jagged, is_njt
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nested._internal import nested_tensor as stock
 
-from .._patches import Patches
+from .._plugin.patches import Patches
 from .dispatch import on_install
 
 

@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 import torch
 from torch.nested._internal import ops as stock
 
-from .. import _decisions
-from .._patches import Patches
+from .._plugin import decisions
+from .._plugin.patches import Patches
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -65,7 +65,7 @@ def on_install(installer: Callable[[Patches], None]) -> Callable[[Patches], None
 
 
 def decline(op: str, why: str) -> Any:
-    _decisions.declined(op, why)
+    decisions.declined(op, why)
     return NotImplemented
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _primitives, ops
-from .._primitives.sequences import offsets_of, read_size
+from .._layout.sequences import offsets_of, read_size
 from .conversions import pack
 from .derived import name_offsets
 from .dispatch import decline, overrides

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._prims_common import canonicalize_dim
 from torch.nested._internal.nested_tensor import NestedTensor, _nt_view_dummy
 
-from .._primitives import sequences
+from .._layout import sequences
 
 
 def is_njt(value: object) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nested._internal import ops as stock
 from torch.nested._internal.nested_tensor import NestedTensor
 
-from .._patches import Patches
+from .._plugin.patches import Patches
 from .dispatch import never_trace, on_install
 
 aten = torch.ops.aten

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
-from .._dtypes import accumulator, result_dtype
+from .._layout.dtypes import accumulator, result_dtype
 from .._primitives.softmax import softmax_gradient
 from .dispatch import decline, overrides, overrides_aten
 from .jagged import Jagged, is_njt, wrap_dim, wrap_dims

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nested._internal import ops as stock
 from torch.nested._internal.nested_tensor import NestedTensor
 
-from .._patches import Patches
+from .._plugin.patches import Patches
 from .dispatch import on_install, overrides
 from .jagged import Jagged, is_njt
 from .operands import conform, is_per_row, same_rows

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import _primitives, ops
-from .._dtypes import accumulator, extreme
-from .._primitives.sequences import along_rows, fill_outside
+from .._layout.dtypes import accumulator, extreme
+from .._layout.sequences import along_rows
+from .._primitives import fill_outside
 from .jagged import Jagged
 
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from .. import _primitives, ops
-from .._dtypes import accumulator, extreme, result_dtype
-from .._primitives.sequences import along_rows, fill_outside, offsets_of
+from .._layout.dtypes import accumulator, extreme, result_dtype
+from .._layout.sequences import along_rows, offsets_of
+from .._primitives import fill_outside
 from .dispatch import decline, overrides, overrides_aten
 from .jagged import Jagged, wrap_dims
 from .reducers import Reducer, reduce_rowwise

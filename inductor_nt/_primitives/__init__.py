@@ -7,19 +7,22 @@ first ``lengths[b]`` rows. Rows outside every sequence are never read, are writt
 gradient.
 """
 
-from .convert import from_padded, to_padded
 from .gather import broadcast, repack
 from .matmul import contract, matmul
+from .padding.op import from_padded, to_padded
 from .reduce import segment_reduce, segment_ties
+from .row_ids.op import fill_outside, inside, positions, row_ids
 from .scan import segment_cumsum
-from .sequences import row_ids
 from .softmax import segment_softmax
 
 __all__ = [
     "broadcast",
     "contract",
+    "fill_outside",
     "from_padded",
+    "inside",
     "matmul",
+    "positions",
     "repack",
     "row_ids",
     "segment_cumsum",

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checks import check_batch, check_dense, check_jagged, check_offsets, check_size, checked_bounds
+from .._layout.checks import check_batch, check_dense, check_jagged, check_offsets, check_size, checked_bounds
+from .._layout.rows import as_bits, take_rows
+from .._layout.sequences import locate, owners
 from .kernels import kernels_for
 from .library import define
-from .rows import as_bits, take_rows
-from .sequences import locate, owners
 
 
 def _check_broadcast(dense: Tensor, offsets: Tensor, lengths: Tensor | None, total: int) -> None:
@@ -51,13 +51,6 @@ broadcast = define(
     save=_broadcast_save,
     backward=_broadcast_backward,
 )
-
-
-def positions(offsets: Tensor, lengths: Tensor | None, total: int) -> Tensor:
-    """Each row's position in its sequence, or 0 for a row outside every sequence."""
-    ids = torch.ops.inductor_nt.row_ids(offsets, lengths, total)
-    rows = torch.arange(total, device=offsets.device)
-    return torch.where(ids >= 0, rows - offsets[ids.clamp(min=0)], 0)
 
 
 def _check_repack(values: Tensor, source: Tensor, target: Tensor, lengths: Tensor, total: int) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _triton
-from .._patches import import_feature
+from .._kernels import triton_device
+from .._plugin.patches import import_feature
 
 # Triton has no matrix product of other dtypes on every device.
 HALF_OR_SINGLE = frozenset({torch.float16, torch.bfloat16, torch.float32})
@@ -25,7 +25,7 @@ _NUMBERS = HALF_OR_SINGLE | {
 
 
 def _has_kernels(device: torch.device) -> bool:
-    return device.type == "cuda" and _triton.works_on(device)
+    return device.type == "cuda" and triton_device.works_on(device)
 
 
 @functools.cache

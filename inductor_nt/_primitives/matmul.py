@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._dtypes import accumulator
-from . import packed, reduce_eager
-from .checks import check_dense, check_jagged, checked_bounds
+from .._layout import packed
+from .._layout.checks import check_dense, check_jagged, checked_bounds
+from .._layout.dtypes import accumulator
+from .._layout.rows import take_rows
+from .._layout.sequences import locate
+from . import reduce_eager
 from .kernels import HALF_OR_SINGLE, kernels_for
 from .library import define
-from .rows import take_rows
-from .sequences import locate
 
 
 class _Tiles(NamedTuple):

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._dtypes import accumulator
+from .._layout.checks import check_jagged
+from .._layout.dtypes import accumulator
 from . import reduce_eager
-from .checks import check_jagged
 from .gather import broadcast, eager_broadcast
 from .kernels import kernels_for
 from .library import define, is_traced
-from .sequences import fill_outside
+from .row_ids.op import fill_outside
 
 
 class _Saved(NamedTuple):

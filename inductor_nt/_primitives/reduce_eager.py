@@ -8,12 +8,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._dtypes import accumulator, extreme, has_dtype
-from . import packed
-from .checks import checked_bounds
-from .rows import take_rows
+from .._layout import packed
+from .._layout.checks import checked_bounds
+from .._layout.dtypes import accumulator, extreme, has_dtype
+from .._layout.rows import take_rows
+from .._layout.sequences import along_rows, owners
 from .scan import scan_runs
-from .sequences import along_rows, owners
 
 # A float sum adds this many rows at a time, and then the partial sums. With more, it would be less accurate
 # than torch's dense sum.

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dtypes import accumulator
-from .checks import check_jagged
+from .._layout.checks import check_jagged
+from .._layout.dtypes import accumulator
+from .._layout.rows import zero_rows_
+from .._layout.sequences import along_rows, owners
 from .kernels import kernels_for
 from .library import define
-from .rows import zero_rows_
-from .sequences import along_rows, owners
 
 
 def scan_runs(values: Tensor, first: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

@@ -6,15 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
-from .._dtypes import accumulator
+from .._layout.checks import check_jagged
+from .._layout.dtypes import accumulator
+from .._layout.rows import take_rows, zero_rows_
+from .._layout.sequences import owners
 from . import reduce_eager
-from .checks import check_jagged
 from .gather import broadcast
 from .kernels import kernels_for
 from .library import define
 from .reduce import segment_reduce
-from .rows import take_rows, zero_rows_
-from .sequences import fill_outside, owners
+from .row_ids.op import fill_outside
 
 
 def _check(values: Tensor, offsets: Tensor, lengths: Tensor | None) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
+from .._layout.tiles import Layout, Rows, block, contraction_tiles
 from .folds import Fold
-from .tiling import Layout, Rows, block, contraction_tiles
 
 Blocks = dict[str, int]
 

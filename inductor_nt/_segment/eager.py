@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._layout.tiles import block, ceil_div
 from . import blocks, launches
 from .eager_kernel import Operand, Sequences, kernel
 from .folds import FOLDS
-from .tiling import block, ceil_div
 
 
 def _sequences(offsets: Tensor, lengths: Tensor | None, total: int) -> Sequences:

@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import _triton
-from .._primitives.checks import BAD_OFFSETS
+from .._kernels import triton_device
+from .._layout.checks import BAD_OFFSETS
 from . import triton_helpers
 from .text import TRITON
 
@@ -79,7 +79,7 @@ def kernel(
         (*constants.items(), ("INDEX_DTYPE", index_dtype)),
         tuple(context.items()),
     )
-    with _triton.launching_on(out.device):
+    with triton_device.launching_on(out.device):
         function[(programs,)](
             *arguments,
             num_warps=constants["WARPS"],

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._dtypes import extreme
+from .._layout.dtypes import extreme
 
 
 class Fold(NamedTuple):

@@ -12,11 +12,11 @@ from typing import Any, Protocol
 
 import torch
 
-from .._dtypes import accumulator
+from .._layout.dtypes import accumulator
+from .._layout.tiles import Layout, Rows, Size, block, ceil_div, slots, tiles
 from . import blocks as default_blocks
 from .blocks import Blocks
 from .folds import FOLDS, Fold
-from .tiling import Layout, Rows, Size, block, ceil_div, slots, tiles
 
 # For loading ahead. More would leave room for too few programs, and not fit every GPU.
 _SHARED_BYTES = 32 * 1024

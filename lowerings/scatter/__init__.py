@@ -33,10 +33,10 @@ from torch._inductor import compile_fx, decomposition
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.lowering import lowerings
 
-from inductor_nt._patches import Patches
-from inductor_nt._primitives.write import read_padded, write_padded
+from inductor_nt._plugin.patches import Patches
+from inductor_nt._primitives.windows.op import read_padded, write_padded
 
-from ..registry import install_lowerings
+from ..ir.registry import install_lowerings
 from . import casts, indexed, jagged, masked, ops, repairs, stock, stores
 from .in_place import write_in_place
 from .outputs import keeping_outputs_apart

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from ..fx_nodes import aten, is_view
+from ..passes.fx_nodes import aten, is_view
 from . import ops
 from .regions import Region, View
 

@@ -17,10 +17,10 @@ from torch._inductor.virtualized import ops as scalar
 from torch.fx import Graph, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
-from inductor_nt._dtypes import FLOAT8
-from inductor_nt._primitives.write import write_padded
+from inductor_nt._layout.dtypes import FLOAT8
+from inductor_nt._primitives.windows.op import write_padded
 
-from ..fx_nodes import VIEW_SCATTERS, aten, first_input, insert, is_view, named_arguments
+from ..passes.fx_nodes import VIEW_SCATTERS, aten, first_input, insert, is_view, named_arguments
 from . import ops
 from .plan import IN_PLACE_FORMS
 

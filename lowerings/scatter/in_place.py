@@ -13,10 +13,10 @@ from torch._prims_common import is_contiguous_or_false
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
-from inductor_nt import _decisions
+from inductor_nt._plugin import decisions
 
-from ..fx_nodes import VIEW_SCATTERS, aten, copy_backs, first_input, insert, is_view
-from ..registry import Decline
+from ..ir.registry import Decline
+from ..passes.fx_nodes import VIEW_SCATTERS, aten, copy_backs, first_input, insert, is_view
 from . import ops
 from .aliases import aliases_of, reads_of, regions_written
 from .casts import keep_casts
@@ -103,7 +103,7 @@ def _chain_before_rewrite(destination: Node) -> list[Node]:
 def _decline(chain: list[Node], reason: str) -> None:
     for node in chain[1:]:
         if not is_view(node):
-            _decisions.declined(node.target, reason, node)
+            decisions.declined(node.target, reason, node)
 
 
 def _check_input(destination: Node) -> None:
@@ -162,7 +162,7 @@ def _emit(root: Node, links: list[Link]) -> list[Node]:
             region: Any = write.region.insert_view(base, version)
             base = insert(version, op, base, [region] if op is ops.store_ else region, *arguments)
             writes.append(base)
-            _decisions.lowered(write.call.target, "written in place", write.call)
+            decisions.lowered(write.call.target, "written in place", write.call)
         version.replace_all_uses_with(layout.insert_view(base, version))
         _erase_unused([version])
     return writes

@@ -12,7 +12,7 @@ from torch._inductor.utils import parallel_num_threads
 from torch._inductor.virtualized import V, ops
 from torch.fx import Node
 
-from ..builder import scalar, typical
+from ..ir.builder import scalar, typical
 from ..segment import cpp
 from .checks import after
 from .plan import ATOMIC_COST

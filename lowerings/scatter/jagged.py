@@ -10,11 +10,11 @@ import torch
 from torch._inductor import lowering
 from torch._inductor.virtualized import V, ops
 
-from inductor_nt._dtypes import FLOAT8
-from inductor_nt._primitives.write import BAD_WINDOW
+from inductor_nt._layout.dtypes import FLOAT8
+from inductor_nt._primitives.windows.op import BAD_WINDOW
 
-from ..builder import Index, Node, Size, Value, as_index, clamp, is_empty, pointwise, scalar
-from ..sequences import Sequences
+from ..ir.builder import Index, Node, Size, Value, as_index, clamp, is_empty, pointwise, scalar
+from ..ir.sequences import Sequences
 from .casts import cast
 from .checks import after, raise_if
 from .stores import Destination, scatter_into

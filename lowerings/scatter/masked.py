@@ -18,9 +18,9 @@ from torch._inductor.virtualized import V, ops
 from torch.fx import Node
 from torch.utils._sympy.functions import CeilDiv, FloorDiv, ModularIndexing
 
-from inductor_nt import _decisions
+from inductor_nt._plugin import decisions
 
-from ..builder import Index, as_index, pointwise, scalar, typical
+from ..ir.builder import Index, as_index, pointwise, scalar, typical
 from .checks import after, raise_if
 from .stores import Destination, scatter_into, store_into
 
@@ -89,7 +89,7 @@ class _Mask:
 
 def lower_masked_scatter(x: Any, mask: Any, source: Any) -> Any:
     node = V.graph.current_node
-    _decisions.lowered(node.target, "one pass over the result", node)
+    decisions.lowered(node.target, "one pass over the result", node)
     x, _ = lowering.broadcast_tensors(x, mask)
     if x.is_zero_elements():
         return lowering.clone(x)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inductor_nt._primitives import write
 from inductor_nt._primitives.library import define
+from inductor_nt._primitives.windows import op
 
 
 def _define_write(name: str, arguments: str, apply: Callable[..., object]) -> Any:
@@ -69,7 +69,7 @@ masked_scatter_ = _define_write(
 write_padded_ = _define_write(
     "_write_padded_",
     "Tensor(a!) region, Tensor values, Tensor offsets, Tensor? lengths, Tensor starts",
-    write.write_padded_,
+    op.write_padded_,
 )
 
 WRITES = frozenset({store_, index_put_, scatter_, masked_scatter_, write_padded_})

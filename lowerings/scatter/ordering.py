@@ -11,9 +11,9 @@ import operator
 import torch
 from torch.fx import Node
 
-from inductor_nt._primitives.write import read_padded
+from inductor_nt._primitives.windows.op import read_padded
 
-from ..fx_nodes import VIEW_SCATTERS, aten, first_input, insert, viewed
+from ..passes.fx_nodes import VIEW_SCATTERS, aten, first_input, insert, viewed
 from . import ops
 from .aliases import aliases_of, operands, reads_of, regions_written
 from .regions import Region

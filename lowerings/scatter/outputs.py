@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ..fx_nodes import aten, copy_backs, first_input, viewed
+from ..passes.fx_nodes import aten, copy_backs, first_input, viewed
 from .plan import is_partial_write
 
 

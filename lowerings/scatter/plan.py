@@ -20,10 +20,10 @@ from torch._ops import HigherOrderOperator
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from inductor_nt._primitives.write import write_padded
+from inductor_nt._primitives.windows.op import write_padded
 
-from ..fx_nodes import VIEW_SCATTERS, aten, first_input, insert, is_view, named_arguments, viewed
-from ..registry import Decline
+from ..ir.registry import Decline
+from ..passes.fx_nodes import VIEW_SCATTERS, aten, first_input, insert, is_view, named_arguments, viewed
 from ..segment.backend import backend_for
 from . import ops
 from .aliases import aliases_of

@@ -19,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import (
     statically_known_true,
 )
 
-from ..fx_nodes import aten, fake, insert
+from ..passes.fx_nodes import aten, fake, insert
 
 # Views that never show one element twice. as_strided and expand qualify only with some arguments.
 _ONE_TO_ONE = frozenset(

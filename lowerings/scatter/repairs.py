@@ -9,7 +9,7 @@ from torch._inductor.codegen.cpp import TilingSelect
 from torch._inductor.dependencies import MemoryDep, extract_read_writes
 from torch._inductor.scheduler import Scheduler
 
-from inductor_nt._patches import Patches
+from inductor_nt._plugin.patches import Patches
 
 
 def install(patches: Patches) -> None:

@@ -11,9 +11,9 @@ from torch._inductor.fx_utils import get_node_storage
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from inductor_nt._patches import Patches
+from inductor_nt._plugin.patches import Patches
 
-from ..fx_nodes import aten, first_input, is_view
+from ..passes.fx_nodes import aten, first_input, is_view
 from . import ops
 
 # Functional write -> what stock turns it into.

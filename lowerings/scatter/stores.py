@@ -13,7 +13,7 @@ from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V, ops
 from torch.fx import Node
 
-from ..fx_nodes import first_input
+from ..passes.fx_nodes import first_input
 from .aliases import regions_written
 
 # A Metal kernel takes 31 buffers, sizes included.

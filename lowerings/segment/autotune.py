@@ -15,15 +15,15 @@ from torch._inductor import config
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
-from inductor_nt import _triton
+from inductor_nt._kernels import triton_device
 from inductor_nt._segment import launches
 from inductor_nt._segment.blocks import Blocks
 
-from ..builder import typical
-from .operand import Operand
+from ..ir.builder import typical
+from ..ir.operand import Operand
 
 if TYPE_CHECKING:
-    from ..sequences import Sequences
+    from ..ir.sequences import Sequences
 
 _PRODUCTS = ("matmul", "contract")
 # The lowest and highest value of each size that is searched. A matrix product takes no block under 16.
@@ -38,7 +38,7 @@ def is_wanted(device: torch.device) -> bool:
     """Blocks set the order of a sum, so timings must not choose them where results have to repeat."""
     is_deterministic = config.deterministic or torch.are_deterministic_algorithms_enabled()
     is_present = torch.get_device_module(device.type).is_available()
-    return config.max_autotune and not is_deterministic and is_present and _triton.works_on(device)
+    return config.max_autotune and not is_deterministic and is_present and triton_device.works_on(device)
 
 
 def descend(start: Blocks, cost: Callable[[Blocks], float], least_block: int = 1) -> Blocks:
@@ -97,7 +97,7 @@ def _timer(
             getattr(launches, op)(eager_kernel.kernel, blocks, *arguments, **options)
 
         try:
-            with _triton.launching_on(device):
+            with triton_device.launching_on(device):
                 return do_bench(run, warmup=2, rep=10, return_mode="median")
         except OutOfResources:
             return math.inf

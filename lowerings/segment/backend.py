@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Protocol, cast
 import torch
 from torch._inductor import config
 
-from inductor_nt._patches import import_feature
+from inductor_nt._plugin.patches import import_feature
 
-from ..builder import Node
-from ..registry import Decline
+from ..ir.builder import Node
+from ..ir.registry import Decline
 
 if TYPE_CHECKING:
     from inductor_nt._segment.folds import Fold
 
-    from ..sequences import Sequences
-    from .operand import Operand
+    from ..ir.operand import Operand
+    from ..ir.sequences import Sequences
 
 
 class Backend(Protocol):

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from inductor_nt._dtypes import accumulator
+from inductor_nt._layout.dtypes import accumulator
 from inductor_nt._segment.folds import Fold
 
-from ..builder import Node, Size, in_memory, view
+from ..ir.builder import Node, Size, in_memory, view
+from ..ir.operand import Operand
 from .cpp_kernel import cpp_kernel
-from .operand import Operand
 
 if TYPE_CHECKING:
-    from ..sequences import Sequences
+    from ..ir.sequences import Sequences
 
 
 def check(sequences: Sequences) -> None:

@@ -32,12 +32,12 @@ from torch.utils._sympy.symbol import SymT
 
 from inductor_nt._segment.text import templates_beside
 
-from ..builder import Index, Node, Size, Value
+from ..ir.builder import Index, Node, Size, Value
+from ..ir.operand import Operand
 from .extern import GeneratedKernel, contiguous_layout, dependencies
-from .operand import Operand
 
 if TYPE_CHECKING:
-    from ..sequences import Sequences
+    from ..ir.sequences import Sequences
 
 _CPU = torch.device("cpu")
 _TEMPLATES = templates_beside(__file__)

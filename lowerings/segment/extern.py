@@ -10,11 +10,11 @@ import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 
-from ..builder import Node, Size
+from ..ir.builder import Node, Size
 
 if TYPE_CHECKING:
-    from ..sequences import Sequences
-    from .operand import Operand
+    from ..ir.operand import Operand
+    from ..ir.sequences import Sequences
 
 
 def contiguous_layout(device: torch.device, dtype: torch.dtype, size: Sequence[Size]) -> Any:

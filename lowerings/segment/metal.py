@@ -12,17 +12,17 @@ import torch
 from torch._inductor import ir
 from torch.utils._sympy.functions import CeilDiv
 
-from inductor_nt._dtypes import accumulator
+from inductor_nt._layout.dtypes import accumulator
+from inductor_nt._layout.tiles import block, contraction_tiles, slots, tiles
 from inductor_nt._segment.folds import FOLDS, Fold
-from inductor_nt._segment.tiling import block, contraction_tiles, slots, tiles
 
-from ..builder import Node, Size, typical
-from ..registry import Decline
+from ..ir.builder import Node, Size, typical
+from ..ir.operand import Operand
+from ..ir.registry import Decline
 from .metal_kernel import Launch, metal_kernel
-from .operand import Operand
 
 if TYPE_CHECKING:
-    from ..sequences import Sequences
+    from ..ir.sequences import Sequences
 
 _THREADS = 256
 # Of Metal's 31 buffers, a kernel keeps seven: out, offsets, lengths, partials, errors and two lists of scalars.

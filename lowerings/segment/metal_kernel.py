@@ -13,18 +13,18 @@ from torch._inductor.codegen.common import KernelArgs
 from torch._inductor.codegen.mps import DTYPE_TO_METAL
 from torch._inductor.virtualized import V
 
-from inductor_nt._dtypes import accumulator
-from inductor_nt._primitives.checks import BAD_OFFSETS
+from inductor_nt._layout.checks import BAD_OFFSETS
+from inductor_nt._layout.dtypes import accumulator
 from inductor_nt._segment.text import templates_beside
 
-from ..builder import Node, Size
-from ..registry import Decline
+from ..ir.builder import Node, Size
+from ..ir.operand import Operand
+from ..ir.registry import Decline
 from .extern import GeneratedKernel, contiguous_layout
 from .metal_scalars import Scalars, expression, literal, report
-from .operand import Operand
 
 if TYPE_CHECKING:
-    from ..sequences import Sequences
+    from ..ir.sequences import Sequences
 
 _TEMPLATES = templates_beside(__file__)
 

@@ -17,7 +17,7 @@ from torch._inductor.utils import IndentedBuffer, sympy_index_symbol
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from ..builder import Size, Value
+from ..ir.builder import Size, Value
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:

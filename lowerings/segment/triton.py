@@ -10,14 +10,14 @@ from inductor_nt._primitives.kernels import HALF_OR_SINGLE
 from inductor_nt._segment import blocks, launches
 from inductor_nt._segment.folds import Fold
 
-from ..builder import Node
-from ..registry import Decline
+from ..ir.builder import Node
+from ..ir.operand import Operand
+from ..ir.registry import Decline
 from . import autotune
-from .operand import Operand
 from .triton_kernel import triton_kernel
 
 if TYPE_CHECKING:
-    from ..sequences import Sequences
+    from ..ir.sequences import Sequences
 
 
 def _add(op: str, sequences: Sequences, *operands: Operand, **options: Any) -> Node:

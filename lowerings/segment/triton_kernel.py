@@ -19,15 +19,15 @@ from torch._inductor.utils import Placeholder, sympy_index_symbol, triton_type
 from torch._inductor.virtualized import V, ops
 from torch.utils._ordered_set import OrderedSet
 
-from inductor_nt._primitives.checks import BAD_OFFSETS
+from inductor_nt._layout.checks import BAD_OFFSETS
 from inductor_nt._segment.text import TRITON
 
-from ..builder import Node, Size, Value
+from ..ir.builder import Node, Size, Value
+from ..ir.operand import Operand
 from .extern import contiguous_layout, dependencies
-from .operand import Operand
 
 if TYPE_CHECKING:
-    from ..sequences import Sequences
+    from ..ir.sequences import Sequences
 
 
 def triton_kernel(

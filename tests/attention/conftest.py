@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from inductor_nt._attention import primitive
+from inductor_nt._primitives.attention import primitive
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def kernels(target, monkeypatch):
 def emulate_triton(monkeypatch):
     from harness.triton_jit import interpret_launches
 
-    from inductor_nt._attention import tiled
+    from inductor_nt._primitives.attention import tiled
 
     interpret_launches(monkeypatch)
     return tiled
@@ -33,7 +33,7 @@ def emulate_triton(monkeypatch):
 def emulate_metal(monkeypatch):
     from harness.metal import shaders_on_cpu
 
-    from inductor_nt._attention import metal
+    from inductor_nt._primitives.attention import metal
 
     build = metal._compile.__wrapped__
 

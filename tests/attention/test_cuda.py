@@ -9,8 +9,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
-from inductor_nt._attention import flash, tiled
-from inductor_nt._attention.problem import Problem, Sequences
+from inductor_nt._primitives.attention import flash, tiled
+from inductor_nt._primitives.attention.problem import Problem, Sequences
 from inductor_nt.ops import attention
 
 from .oracle import TOLERANCE, Layout, loop

@@ -4,7 +4,7 @@ import pytest
 import torch
 from harness import is_present
 
-from inductor_nt._attention import attention, dropout, primitive
+from inductor_nt._primitives.attention import attention, dropout, primitive
 
 from .oracle import Layout, assert_same, loop
 
@@ -91,7 +91,9 @@ def test_blocks_of_scores(kernels, causal):
 
 @pytest.mark.targets("cpu")
 def test_a_group_larger_than_one_batch(kernels, monkeypatch):
-    monkeypatch.setattr("inductor_nt._attention.grouped._ELEMENTS_PER_THREAD", 400 // torch.get_num_threads())
+    monkeypatch.setattr(
+        "inductor_nt._primitives.attention.grouped._ELEMENTS_PER_THREAD", 400 // torch.get_num_threads()
+    )
     run(kernels, Layout([3, 2] * 9, gap=1), Layout([4, 1] * 9), is_causal=True)
 
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import inductor_nt
-from inductor_nt._attention import dropout
+from inductor_nt._primitives.attention import dropout
 
 from .oracle import Layout, assert_same, loop
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from harness.triton_jit import compile_launches
 
-from inductor_nt._attention import attention, primitive, tiled, tilings, triton_kernels
+from inductor_nt._primitives.attention import attention, primitive, tiled, tilings, triton_kernels
 
 from .oracle import Layout
 

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 import inductor_nt  # noqa: F401
-from inductor_nt._dtypes import has_dtype
+from inductor_nt._layout.dtypes import has_dtype
 
 from . import cache, snapshots, wrapper
 

@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from inductor_nt import _triton
+from inductor_nt._kernels import triton_device
 
 from . import triton_interpreter
 
@@ -25,7 +25,7 @@ def _replace_launches(monkeypatch, launch):
         launch(function, grid, arguments, constants, options)
 
     monkeypatch.setattr(JITFunction, "run", run)
-    monkeypatch.setattr(_triton, "launching_on", lambda device: contextlib.nullcontext())
+    monkeypatch.setattr(triton_device, "launching_on", lambda device: contextlib.nullcontext())
 
 
 def interpret_launches(monkeypatch):

@@ -75,7 +75,7 @@ def test_every_dtype_eager(device):
     paddings = {
         dtype: fill
         for dtype, fill in (PADDINGS | EAGER_ONLY).items()
-        if inductor_nt._dtypes.has_dtype(device, dtype)
+        if inductor_nt._layout.dtypes.has_dtype(device, dtype)
     }
     check_round_trip(Form(holes=True, margins=True), paddings, device, lambda fn: fn)
 
@@ -97,8 +97,7 @@ def test_every_dtype_compiled_with_a_consumer(target):
         def restored(*args):
             results = target.compile(flipped)(*args)
             return [
-                [inductor_nt._primitives.rows.as_bits(r).flip(0).view(r.dtype) for r in part]
-                for part in results
+                [inductor_nt._layout.rows.as_bits(r).flip(0).view(r.dtype) for r in part] for part in results
             ]
 
         return restored

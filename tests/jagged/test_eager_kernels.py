@@ -6,7 +6,8 @@ import pytest
 import torch
 from harness import DeviceAssertion, is_present
 
-from inductor_nt import _triton, ops
+from inductor_nt import ops
+from inductor_nt._kernels import triton_device
 from inductor_nt._primitives import kernels
 
 from .batches import Form
@@ -123,7 +124,7 @@ def test_kernels_compile_for_a_gpu(dtype, width, monkeypatch):
 
 @pytest.mark.gpu
 def test_without_a_working_triton_aten_ops_run(monkeypatch):
-    monkeypatch.setattr(_triton, "works_on", lambda device: False)
+    monkeypatch.setattr(triton_device, "works_on", lambda device: False)
     monkeypatch.setattr(kernels, "_module", None)
     form = Form(holes=True)
     check_folds(FOLDS, form, form.values(device="cuda"), run_folds(FOLDS))

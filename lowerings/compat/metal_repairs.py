@@ -1,0 +1,77 @@
+"""Repairs to Inductor's own Metal kernels, for faults that our ops run into."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch._inductor.codegen.mps import MetalKernel, MetalOverrides, MetalScheduling
+from torch._inductor.virtualized import V
+from torch.utils._ordered_set import OrderedSet
+
+from inductor_nt._plugin.patches import Patches
+
+from ..ir.builder import Value
+from ..segment.metal_scalars import report
+
+_MOST_ARGUMENTS = 30  # Of Metal's 31, one is for errors.
+_DERIVED_SIZES = 5  # With dynamic shapes: a kernel's extents, and divisors that the host computes.
+
+_is_ours: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+
+
+def _graph_has_our_op() -> bool:
+    if V.graph not in _is_ours:
+        _is_ours[V.graph] = any(str(node.target).startswith("inductor_nt.") for node in V.graph.graph.nodes)
+    return _is_ours[V.graph]
+
+
+def _can_fuse(stock: Callable[..., bool], scheduling: Any, first: Any, second: Any) -> bool:
+    """Inductor fuses all ops that read the same offsets or row ids, which can be more than Metal takes.
+
+    This is for every graph, because a backward graph may read saved row ids and hold none of our ops.
+    """
+    if not stock(scheduling, first, second):
+        return False
+    nodes = [*first.get_nodes(), *second.get_nodes()]
+    fused = OrderedSet(node.get_name() for node in nodes)
+    writes = {access.name for node in nodes for access in node.read_writes.writes}
+    reads = {access.name for node in nodes for access in node.read_writes.reads} - writes
+    kept = [name for name in writes if not first.scheduler.can_buffer_be_removed_through_fusion(name, fused)]
+    sizes = {symbol for node in nodes for symbol in node.node.get_free_symbol_uses()}
+    return len(reads) + len(kept) + (len(sizes) + _DERIVED_SIZES if sizes else 0) <= _MOST_ARGUMENTS
+
+
+def _device_assert_async(stock: Callable[..., None], kernel: Any, condition: Value, message: str) -> None:
+    """Torch 2.11 has no assertions, and 2.13 puts the message in single quotes, which makes it a number."""
+    if not message.startswith("inductor_nt"):
+        stock(kernel, condition, message)
+    elif not V.graph.cpp_wrapper:  # It passes no buffer for errors.
+        kernel.headers.add("error")
+        leave = "" if kernel.features.is_reduction() else " return;"  # A reduction has barriers ahead.
+        kernel.compute.writeline(f"if (!{condition}) {{ {report(message, buffer='error_buf')}{leave} }}")
+
+
+def _masked(stock: Callable[..., Value], overrides: Any, mask: Value, body: Any, other: Any) -> Value:
+    """Two faults that give wrong values silently. In torch 2.11, the variables of a nested block shadow those
+    of the block around it. Up to 2.14, blocks with the same text are merged even if their results differ.
+    """
+    if not _graph_has_our_op():
+        return stock(mask, body, other)
+    prefix = V.kernel.cse.name_prefix
+
+    def distinct_body() -> Value:
+        V.kernel.cse.name_prefix = f"{prefix}_scoped"
+        result = body()
+        V.kernel.compute.writeline(f"// Gives {result}.")
+        return result
+
+    return stock(mask, distinct_body, other)
+
+
+def install(patches: Patches) -> None:
+    patches.wrap_method(MetalScheduling, "can_fuse_horizontal", _can_fuse)
+    patches.wrap_method(MetalScheduling, "can_fuse_vertical", _can_fuse)
+    patches.wrap_method(MetalKernel, "device_assert_async", _device_assert_async)
+    patches.wrap_method(MetalOverrides, "masked", _masked)

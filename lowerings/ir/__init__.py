@@ -1,0 +1,1 @@
+"""Inductor's IR, as our lowerings use it."""

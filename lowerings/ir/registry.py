@@ -1,0 +1,59 @@
+"""Registers lowerings. One that cannot take a call raises `Decline`, and the op's eager kernel runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch._inductor import decomposition, ir, lowering
+from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from inductor_nt._layout.dtypes import require_dtype
+from inductor_nt._plugin import decisions
+from inductor_nt._plugin.patches import Patches
+
+from .builder import specialise_alignment
+
+_METAL_LIMIT = 2**31
+
+
+class Decline(Exception):
+    """Its message is the reason."""
+
+
+def install_lowerings(patches: Patches, table: Mapping[Any, Callable[..., Any]]) -> None:
+    for op, lower in table.items():
+        patches.set_item(lowering.lowerings, op, _or_fallback(op, lower))
+
+
+def install_decompositions(patches: Patches, table: Mapping[Any, Callable[..., Any]]) -> None:
+    forget = decomposition.fast_random_decomps.cache_clear  # It holds a copy of the table.
+    patches.on_undo(forget)
+    for op, decompose in table.items():
+        patches.set_item(decomposition.decompositions, op, decompose)
+    forget()
+
+
+def _or_fallback(op: Any, lower: Callable[..., Any]) -> Callable[..., Any]:
+    def lower_or_fall_back(*args: Any, **kwargs: Any) -> Any:
+        node = V.graph.current_node
+        values = [source.meta.get("val") for source in (node, *node.all_input_nodes)]
+        tensors = [value for value in values if hasattr(value, "dtype") and value.dim() > 0]
+        for tensor in tensors:
+            require_dtype(tensor.device, tensor.dtype)
+        try:
+            if any(x.device.type == "mps" and guard_or_false(x.numel() >= _METAL_LIMIT) for x in tensors):
+                raise Decline("Inductor's Metal kernels index in 32 bits")
+            if lowering.fallback_node_due_to_unsupported_type(node):
+                raise Decline("Inductor generates no code for this dtype")
+            for operand in (arg for arg in args if isinstance(arg, ir.TensorBox)):
+                specialise_alignment(operand)
+            result = lower(*args, **kwargs)
+        except Decline as reason:
+            decisions.declined(op, str(reason), node)
+            return lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
+        decisions.lowered(op, "generated code", node)
+        return result
+
+    return lower_or_fall_back

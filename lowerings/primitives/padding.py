@@ -1,0 +1,94 @@
+"""Jagged to padded and back, as Pointwise IR that fuses with what comes before and after."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import config, ir
+from torch._inductor.virtualized import V, ops
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._python_dispatch import _disable_current_modes
+
+from inductor_nt import _primitives
+from inductor_nt._aten import CONVERSIONS
+from inductor_nt._plugin.patches import Patches
+from inductor_nt._primitives.padding.op import padding_as, padding_bits
+
+from ..ir.builder import Index, Node, Size, Value, as_index, full, is_empty, load_if, pointwise, scalar
+from ..ir.registry import install_decompositions, install_lowerings
+from ..ir.sequences import Sequences
+from ..segment import cpp
+
+
+def _is_plain_cpu_copy(source: Node) -> bool:
+    """With nothing to fuse, copying whole rows beats Inductor's loops, which widen small dtypes to float."""
+    return (
+        source.get_device().type == "cpu"
+        and config.cpu_backend == "cpp"
+        and all(user.op == "output" for user in V.graph.current_node.users)
+        and ir.is_contiguous_storage_and_layout(source)
+    )
+
+
+def _bits(padding: Any, dtype: torch.dtype) -> int:
+    with _disable_current_modes(), unset_fake_temporarily():
+        return padding_bits(padding, dtype) % 2**64
+
+
+def to_padded(values: Node, offsets: Node, lengths: Node | None, width: Size, padding: Any) -> Node:
+    total, *trailing = values.get_size()
+    sequences, dtype = Sequences(offsets, lengths, total), values.get_dtype()
+    if not isinstance(padding, sympy.Expr) or padding.is_number:
+        with _disable_current_modes(), unset_fake_temporarily():
+            padding = padding_as(int(padding) if isinstance(padding, sympy.Integer) else padding, dtype)
+    size = [sequences.batch, width, *trailing]
+    if is_empty(*size):
+        return full(values, size, 0)
+    if not isinstance(padding, sympy.Expr) and not is_empty(total) and _is_plain_cpu_copy(values):
+        return cpp.copy(values, size, sequences, _bits(padding, dtype))
+    bounds, load = sequences.given_bounds(), values.make_loader()
+
+    def body(index: Index) -> Value:
+        sequence, position, *rest = index
+        valid, start, end = bounds(sequence)
+        if is_empty(total):
+            return scalar(padding, dtype)
+        row = ops.add(start, scalar(position))
+        source = as_index(row, total)
+        return load_if(
+            ops.logical_and(valid, ops.lt(row, end)), lambda: load([source, *rest]), padding, dtype
+        )
+
+    return pointwise(values, size, body)
+
+
+def from_padded(padded: Node, offsets: Node, lengths: Node | None, total: Size) -> Node:
+    batch, width, *trailing = padded.get_size()
+    size = [total, *trailing]
+    if is_empty(batch, width, *size):
+        return full(padded, size, 0)
+    sequences = Sequences(offsets, lengths, total)
+    if _is_plain_cpu_copy(padded):
+        return cpp.copy(padded, size, sequences)
+    locate, load = sequences.locator(), padded.make_loader()
+
+    def body(index: Index) -> Value:
+        row, *rest = index
+        inside, sequence = locate(row)
+        position = ops.sub(scalar(row), sequences.start(sequence))
+        # Both bounds, because bad offsets make any position possible.
+        within = ops.logical_and(ops.ge(position, scalar(0)), ops.lt(position, scalar(width)))
+        source = as_index(position, width)
+        return load_if(
+            ops.logical_and(inside, within), lambda: load([sequence, source, *rest]), 0, padded.get_dtype()
+        )
+
+    return pointwise(padded, size, body)
+
+
+def install(patches: Patches) -> None:
+    install_lowerings(patches, {_primitives.to_padded: to_padded, _primitives.from_padded: from_padded})
+    # Autograd usually rewrites ATen's conversions first, but not under inference mode.
+    install_decompositions(patches, CONVERSIONS)
