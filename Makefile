@@ -4,13 +4,20 @@ PYTHON ?= python3
 VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
 
-.PHONY: example test lint bench
+.PHONY: example test test-all lint bench
 
 example: $(VENV)/.base
 	$(BIN)/python examples/transformer.py $(ARGS)
 
+PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal
+
+# Every op and every back end.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
+	$(PYTEST) -m "not full" $(ARGS)
+
+# Every combination of them.
+test-all: $(VENV)/.dev
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

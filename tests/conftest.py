@@ -22,6 +22,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "targets(*names): the only values of `target` or `device` for this test"
     )
+    config.addinivalue_line("markers", "full: run by `make test-all`, but not by `make test`")
     if unknown := set(config.getoption("targets").split(",")) - set(TARGETS):
         raise pytest.UsageError(f"--targets takes {', '.join(TARGETS)}, not {', '.join(sorted(unknown))}")
 
