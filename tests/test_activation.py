@@ -13,7 +13,6 @@ import torch._inductor.compile_fx
 from harness import disabled
 
 import inductor_nt
-from inductor_nt._plugin.patches import Patches
 
 PRELUDE = """
 import json, sys, torch
@@ -156,17 +155,6 @@ print(json.dumps([is_active(), sys.modules["inductor_nt.lowerings"].__file__]))
     assert run(program)[0] == [[True, True], str(tmp_path / "lowerings" / "__init__.py")]
 
 
-@pytest.mark.filterwarnings("always")
-def test_a_feature_that_torch_cannot_support_warns_once_and_leaves_nothing_behind(recwarn):
-    patches, table = Patches(), {"kept": 1}
-    for _ in range(2):
-        with patches.feature("a feature for this test"):
-            patches.set_item(table, "kept", 2)
-            patches.set_attribute(torch, "a_name_that_no_torch_has", 3)
-    assert table == {"kept": 1}
-    assert ["a feature for this test stays on stock" in str(warning.message) for warning in recwarn] == [True]
-
-
 def test_import_succeeds_when_a_private_name_is_gone():
     program = """
 import warnings, torch._inductor.compile_fx, torch._inductor.fx_passes.joint_graph as joint
@@ -182,8 +170,8 @@ print(json.dumps([[str(w.message).split(" stays")[0] for w in caught if "inducto
 @pytest.mark.parametrize(
     "module, name, feature",
     [
-        ("torch.nested._internal.nested_tensor", "_nt_view_dummy", "inductor_nt._njt"),
-        ("torch._functorch._aot_autograd.schemas", "MemoryFormatMeta", "inductor_nt._compat.tracing"),
+        ("torch.nested._internal.nested_tensor", "_nt_view_dummy", "inductor_nt._compat.njt"),
+        ("torch._functorch._aot_autograd.schemas", "MemoryFormatMeta", "gradients with holes"),
         (
             "torch._inductor.codegen.cpp_template_kernel",
             "CppTemplateKernel",

@@ -13,8 +13,9 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from inductor_nt import _primitives, ops
-from inductor_nt._compat import devices
-from inductor_nt._plugin.patches import Patches
+from inductor_nt._compat import aten as kernels
+from inductor_nt._plugin.changes import add_kernels
+from inductor_nt._plugin.undo import UndoLog
 
 aten = torch.ops.aten
 PAD, UNPAD = aten._jagged_to_padded_dense_forward.default, aten._padded_dense_to_jagged_forward.default
@@ -104,17 +105,16 @@ def test_conversion_kernels(name, dtype):
     torch.testing.assert_close(restored.cpu(), values, rtol=0, atol=0)
 
 
-def test_a_kernel_that_torch_has_is_kept(monkeypatch):
+def test_a_kernel_that_torch_has_is_kept():
     def ours(*args):
         raise AssertionError("torch's kernel was replaced")
 
-    monkeypatch.setattr(devices, "_KERNELS", [(PAD, "CPU", ours)])
-    patches = Patches()
-    devices.install(patches)
+    log = UndoLog()
+    add_kernels([(PAD, "CPU", ours)])(log, torch.ops, "aten")
     try:
         padded = PAD._op_dk(torch.DispatchKey.CPU, torch.ones(1, 1), [torch.tensor([0, 1])], [2], 0.0)
     finally:
-        patches.undo()
+        log.undo()
     assert padded.flatten().tolist() == [1, 0]
 
 
@@ -126,10 +126,10 @@ def test_disable_removes_the_kernels():
 
 def test_metal_assertion(monkeypatch):
     monkeypatch.setattr("torch.mps.compile_shader", metal.compile_shader)
-    monkeypatch.setattr(devices, "_assert_kernel", devices._assert_kernel.__wrapped__)
-    devices.assert_async_on_mps(torch.tensor(True), 'the "offsets" are 100% wrong')
+    monkeypatch.setattr(kernels, "_assert_kernel", kernels._assert_kernel.__wrapped__)
+    kernels.assert_async_on_mps(torch.tensor(True), 'the "offsets" are 100% wrong')
     with pytest.raises(DeviceAssertion, match="offsets  are 100% wrong"):
-        devices.assert_async_on_mps(torch.tensor(0.0), 'the "offsets" are 100% wrong')
+        kernels.assert_async_on_mps(torch.tensor(0.0), 'the "offsets" are 100% wrong')
 
 
 def make_and_move(device):

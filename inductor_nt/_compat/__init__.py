@@ -1,1 +1,11 @@
 """Every change to PyTorch, and every private name that differs between releases, that needs no Inductor."""
+
+# A file of rows -> the module whose import installs it.
+FILES = {
+    "aten": "torch.nested",
+    "njt": "torch.nested._internal.ops",
+    "flops": "torch.utils.flop_counter",
+    "fbgemm": "fbgemm_gpu",
+    "ddp": "torch._dynamo.backends.distributed",
+    "tracing": "torch._functorch.aot_autograd",
+}

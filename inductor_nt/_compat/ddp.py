@@ -7,25 +7,33 @@ whole.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.backends import distributed
 
 from .._plugin import decisions
-from .._plugin.patches import Patches
+from .._plugin.changes import wrap
+from .._plugin.patches import Patch
 
 
-def install(patches: Patches) -> None:
-    split_and_compile = distributed.DDPOptimizer.compile_fn
+def _compile_whole(
+    stock: Callable[..., Any], optimizer: Any, gm: torch.fx.GraphModule, *args: Any, **kwargs: Any
+) -> Any:
+    values = (node.meta.get("example_value") for node in gm.graph.nodes)
+    if not any(isinstance(value, torch.Tensor) and value.layout == torch.jagged for value in values):
+        return stock(optimizer, gm, *args, **kwargs)
+    decisions.declined("DistributedDataParallel", "a graph with an NJT is not split into gradient buckets")
+    return optimizer.backend_compile_fn(gm, *args, **kwargs)
 
-    def compile_fn(self: Any, gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        values = (node.meta.get("example_value") for node in gm.graph.nodes)
-        if not any(isinstance(value, torch.Tensor) and value.layout == torch.jagged for value in values):
-            return split_and_compile(self, gm, *args, **kwargs)
-        decisions.declined(
-            "DistributedDataParallel", "a graph with an NJT is not split into gradient buckets"
+
+FEATURES = {
+    "NJTs under DDP": [
+        Patch(
+            "torch._dynamo.backends.distributed.DDPOptimizer.compile_fn",
+            wrap(_compile_whole),
+            "An NJT does not survive the cut of a graph into gradient buckets.",
+            reads=["torch._dynamo.backends.distributed.DDPOptimizer: backend_compile_fn"],
         )
-        return self.backend_compile_fn(gm, *args, **kwargs)
-
-    patches.set_attribute(distributed.DDPOptimizer, "compile_fn", compile_fn)
+    ]
+}

@@ -2,104 +2,111 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.schemas import MemoryFormatMeta, SubclassCreationMeta
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch._functorch._aot_autograd import schemas
 from torch.nested._internal.nested_tensor import NestedTensor
 from torch.utils._sympy.singleton_int import SingletonInt
 
-from .._plugin.patches import Patches
+from .._plugin.changes import add, wrap
+from .._plugin.patches import Patch
+
+_NJT = "torch.nested._internal.nested_tensor.NestedTensor"
+_SCHEMAS = "torch._functorch._aot_autograd.schemas"
+_SHAPE_ENV = "torch.fx.experimental.symbolic_shapes.ShapeEnv"
 
 
-def _drop_guards_on_local_sizes(patches: Patches) -> None:
-    """The ragged size of an NJT built inside a graph comes from no input, and Dynamo crashes on a guard that
-    names it. Autograd adds one whenever an operand was broadcast. The graph itself makes such a guard true."""
-    produce_guards = ShapeEnv.produce_guards_verbose
-
-    @functools.wraps(produce_guards)
-    def without_local_sizes(env: Any, *args: Any, **kwargs: Any) -> Any:
-        local = {
-            symbol
-            for symbol, value in env.backed_var_to_val.items()
-            if isinstance(value, SingletonInt)
-            and all(source.is_ephemeral() for source in env.var_to_sources[symbol])
-        }
-        if local:
-            env.guards[:] = [guard for guard in env.guards if local.isdisjoint(guard.expr.free_symbols)]
-        return produce_guards(env, *args, **kwargs)
-
-    patches.set_attribute(ShapeEnv, "produce_guards_verbose", without_local_sizes)
+def _without_local_sizes(stock: Callable[..., Any], env: Any, *args: Any, **kwargs: Any) -> Any:
+    """Autograd adds such a guard whenever an operand was broadcast. The graph itself makes it true."""
+    local = {
+        symbol
+        for symbol, value in env.backed_var_to_val.items()
+        if isinstance(value, SingletonInt)
+        and all(source.is_ephemeral() for source in env.var_to_sources[symbol])
+    }
+    if local:
+        env.guards[:] = [guard for guard in env.guards if local.isdisjoint(guard.expr.free_symbols)]
+    return stock(env, *args, **kwargs)
 
 
-def _keep_holes_in_gradients(patches: Patches) -> None:
-    """AOTAutograd makes the gradient of each output contiguous, which would pack one that has holes."""
-    stock_format = MemoryFormatMeta.from_tensor
-
-    def from_tensor(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(tensor, NestedTensor) and tensor._lengths is not None:
-            return MemoryFormatMeta(memory_format=torch.preserve_format)
-        return stock_format(tensor, *args, **kwargs)
-
-    patches.set_attribute(MemoryFormatMeta, "from_tensor", staticmethod(from_tensor))
+def _keep_holes(stock: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(tensor, NestedTensor) and tensor._lengths is not None:
+        return schemas.MemoryFormatMeta(memory_format=torch.preserve_format)
+    return stock(tensor, *args, **kwargs)
 
 
-def _cache_graphs_with_njt_inputs(patches: Patches) -> None:
-    """AOTAutograd fails to pickle an NJT's symbolic sizes into its cache key, and traces again in every process."""
+def _describe(tensor: Any) -> tuple[Any, ...]:
+    return (
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.device,
+        tensor.requires_grad,
+        tensor.is_inference(),
+    )
 
-    def describe(tensor: Any) -> tuple[Any, ...]:
-        return (
-            tensor.shape,
-            tensor.stride(),
-            tensor.dtype,
-            tensor.device,
-            tensor.requires_grad,
-            tensor.is_inference(),
+
+def _stable_hash(x: Any) -> str:
+    names, context = x.__tensor_flatten__()
+    inner = [(name, _describe(part), part.storage_offset()) for name in names for part in [getattr(x, name)]]
+    return repr((_describe(x), context, inner))
+
+
+def _without_shortest_length(stock: Callable[..., Any], x: Any) -> tuple[list[str], Any]:
+    names, context = stock(x)
+    return [name for name in names if name != "_min_seqlen_tensor"], context
+
+
+def _without_shape(stock: Callable[..., Any], meta: Any, results: Any, **kwargs: Any) -> Any:
+    values = results[meta.flat_tensor_start_idx]
+    if meta.original_subclass_type is NestedTensor and type(values) is torch.Tensor:
+        return None, None
+    return stock(meta, results, **kwargs)
+
+
+FEATURES = {
+    "NJTs built inside a graph": [
+        Patch(
+            f"{_SHAPE_ENV}.produce_guards_verbose",
+            wrap(_without_local_sizes),
+            "Dynamo crashes on a guard that names a ragged size which comes from no input.",
+            reads=[
+                f"{_SHAPE_ENV}: backed_var_to_val var_to_sources guards",
+                "torch._guards.Source: is_ephemeral",
+                "torch._guards.ShapeGuard: expr",
+            ],
         )
-
-    def stable_hash(x: Any) -> str:
-        names, context = x.__tensor_flatten__()
-        inner = [
-            (name, describe(part), part.storage_offset()) for name in names for part in [getattr(x, name)]
-        ]
-        return repr((describe(x), context, inner))
-
-    patches.add_attribute(NestedTensor, "_stable_hash_for_caching", stable_hash)
-
-
-def _ignore_the_shortest_length(patches: Patches) -> None:
-    """Nothing that we compile reads `min_seqlen`, but as a size it costs one graph for 0 and another for 1."""
-    stock_flatten = NestedTensor.__tensor_flatten__
-
-    def flatten(x: Any) -> tuple[list[str], Any]:
-        names, context = stock_flatten(x)
-        return [name for name in names if name != "_min_seqlen_tensor"], context
-
-    patches.set_attribute(NestedTensor, "__tensor_flatten__", flatten)
-
-
-def _rebuild_results_without_their_shape(patches: Patches) -> None:
-    """AOTAutograd works out the shape of each NJT that it returns. One with real values derives its own."""
-    stock_compute = SubclassCreationMeta.compute_outer_size_and_stride
-
-    def compute(meta: Any, results: Any, **kwargs: Any) -> Any:
-        values = results[meta.flat_tensor_start_idx]
-        if meta.original_subclass_type is NestedTensor and type(values) is torch.Tensor:
-            return None, None
-        return stock_compute(meta, results, **kwargs)
-
-    patches.set_attribute(SubclassCreationMeta, "compute_outer_size_and_stride", compute)
-
-
-def install(patches: Patches) -> None:
-    for repair in (
-        _drop_guards_on_local_sizes,
-        _keep_holes_in_gradients,
-        _cache_graphs_with_njt_inputs,
-        _ignore_the_shortest_length,
-        _rebuild_results_without_their_shape,
-    ):
-        with patches.feature(repair.__name__.strip("_").replace("_", " ")):
-            repair(patches)
+    ],
+    "gradients with holes": [
+        Patch(
+            f"{_SCHEMAS}.MemoryFormatMeta.from_tensor",
+            wrap(_keep_holes),
+            "AOTAutograd makes each output's gradient contiguous, which would pack one that has holes.",
+            reads=[f"{_SCHEMAS}.MemoryFormatMeta: memory_format", f"{_NJT}: _lengths"],
+        )
+    ],
+    "caching of graphs with NJT inputs": [
+        Patch(
+            f"{_NJT}._stable_hash_for_caching",
+            add(_stable_hash),
+            "AOTAutograd fails to pickle an NJT's sizes into its cache key, and traces again in every process.",
+        )
+    ],
+    "one graph for every shortest length": [
+        Patch(
+            f"{_NJT}.__tensor_flatten__",
+            wrap(_without_shortest_length),
+            "Nothing compiled reads `min_seqlen`, but as a size it costs one graph for 0 and another for 1.",
+        )
+    ],
+    "quick NJT results": [
+        Patch(
+            f"{_SCHEMAS}.SubclassCreationMeta.compute_outer_size_and_stride",
+            wrap(_without_shape),
+            "Each compiled call works out the shape of the NJTs that it returns, which derive their own.",
+            reads=[f"{_SCHEMAS}.SubclassCreationMeta: flat_tensor_start_idx original_subclass_type"],
+        )
+    ],
+}

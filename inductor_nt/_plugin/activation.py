@@ -7,31 +7,26 @@ seconds, and programs that never compile should not pay for it.
 from __future__ import annotations
 
 import importlib
-import os
 import sys
 import threading
+from collections.abc import Callable
 from functools import partial
 
+from .. import _compat
+from . import switches
 from .clone import find_lowerings
 from .import_hook import when_imported
-from .patches import Patches, import_feature
+from .patches import import_feature, install_file
+from .undo import UndoLog
 
-# The module that a layer waits for -> the layer, a module with `install(patches)`.
-_LAYERS = {
-    "torch": "inductor_nt._aten",
-    "torch.nested": "inductor_nt._compat.devices",
-    "torch.nested._internal.ops": "inductor_nt._njt",
-    "torch.utils.flop_counter": "inductor_nt._primitives.attention.flops",
-    "torch._dynamo.backends.distributed": "inductor_nt._compat.ddp",
-    "fbgemm_gpu": "inductor_nt._fbgemm",
-    "torch._functorch.aot_autograd": "inductor_nt._compat.tracing",
-    "torch._inductor.compile_fx": "inductor_nt.lowerings",
-}
+_Install = Callable[[UndoLog], object]
+
+_LOWERINGS = "inductor_nt.lowerings.compat"
 
 _lock = threading.RLock()
 _enabled = False
-_ready: list[str] = []
-_installed: dict[str, Patches] = {}
+_ready: dict[str, _Install] = {}
+_installed: dict[str, UndoLog] = {}
 
 
 def is_enabled() -> bool:
@@ -54,17 +49,22 @@ def disable() -> None:
 
 def start() -> None:
     find_lowerings()
-    _switch(os.environ.get("INDUCTOR_NT_DISABLE", "").strip().lower() in ("", "0", "false", "no"))
-    for trigger, layer in _LAYERS.items():
-        when_imported(trigger, partial(_layer_is_ready, layer))
+    _switch(not switches.DISABLE)
+    for file, trigger in _compat.FILES.items():
+        layer = f"{_compat.__name__}.{file}"
+        when_imported(trigger, partial(_layer_is_ready, layer, partial(install_file, layer)))
+    when_imported("torch._inductor.compile_fx", partial(_layer_is_ready, _LOWERINGS, _install_lowerings))
 
 
-def _layer_is_ready(layer: str) -> None:
+def _install_lowerings(log: UndoLog) -> None:
+    importlib.import_module(_LOWERINGS).install(log)
+
+
+def _layer_is_ready(layer: str, install: _Install) -> None:
     if import_feature(layer) is None:  # Outside our lock, which must never wait for an import lock.
         return
     with _lock:
-        if layer not in _ready:
-            _ready.append(layer)
+        _ready.setdefault(layer, install)
         _apply()
 
 
@@ -85,8 +85,7 @@ def _apply() -> None:
         while _installed:
             _installed.popitem()[1].undo()
         return
-    for layer in _ready:
+    for layer, install in list(_ready.items()):  # What one imports can make another ready.
         if layer not in _installed:
-            patches = _installed[layer] = Patches()
-            with patches.feature(layer):
-                sys.modules[layer].install(patches)
+            log = _installed[layer] = UndoLog()
+            install(log)

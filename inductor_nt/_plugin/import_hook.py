@@ -17,7 +17,7 @@ def when_imported(name: str, callback: Callable[[], None]) -> None:
     """
     finder = _Finder(name, callback)
     sys.meta_path.insert(0, finder)
-    if name in sys.modules:
+    if sys.modules.get(name) is not None:  # None is how a program blocks an import.
         finder.retire()
         importlib.import_module(name)  # Waits, if another thread is halfway through the module.
         callback()

@@ -1,18 +1,73 @@
-"""Changes to PyTorch's tables that can be taken back."""
+"""Every change to PyTorch is a row, in a file of one of the two compat folders.
+
+Such a file has a table ``FEATURES``, from the name of a feature to its patches. A feature is installed whole or
+not at all: where this torch lacks a name that it needs, it stays on stock and warns once.
+"""
 
 from __future__ import annotations
 
 import importlib
 import warnings
-from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-_MISSING_NAME = (ImportError, AttributeError, KeyError)
+from .changes import Change, SignatureError
+from .names import probe, resolve
+from .undo import UndoLog
+
+_UNSUPPORTED = (ImportError, AttributeError, KeyError, SignatureError)
 _warned: set[str] = set()
+
+
+class Patch(NamedTuple):
+    target: str  # The dotted name of what is changed.
+    change: Change  # From `changes.py`.
+    reason: str  # One sentence, for docs/patches.md.
+    reads: Sequence[
+        str
+    ] = ()  # Private names that it looks up only when it runs, in the form that `probe` takes.
+    until: str | None = None  # The first version of torch that does not need it.
+    dense: bool = False  # Whether it can change how a program with no jagged op compiles or runs.
+
+    def is_needed(self) -> bool:
+        return self.until is None or torch.__version__ < self.until
+
+
+def install_file(module: str, log: UndoLog) -> bool:
+    """Install each feature of a file of rows. Returns whether this torch supports them all."""
+    file = import_feature(module)
+    if file is None:
+        return False
+    installed = [install_feature(name, patches, log) for name, patches in file.FEATURES.items()]
+    return all(installed)
+
+
+def install_feature(name: str, patches: Sequence[Patch], log: UndoLog) -> bool:
+    own = UndoLog()
+    log.on_undo(own.undo)
+    try:
+        for patch in filter(Patch.is_needed, patches):
+            for names in patch.reads:
+                probe(names)
+            owner, _, attribute = patch.target.rpartition(".")
+            patch.change(own, resolve(owner), attribute)
+    except _UNSUPPORTED as error:
+        own.undo()
+        _warn_once(name, error)
+        return False
+    return True
+
+
+def import_feature(module: str) -> ModuleType | None:
+    """One of our modules, or None and a warning if this torch lacks a name that it imports."""
+    try:
+        return importlib.import_module(module)
+    except _UNSUPPORTED as error:
+        _warn_once(module, error)
+        return None
 
 
 def _warn_once(feature: str, error: Exception) -> None:
@@ -25,73 +80,4 @@ def _warn_once(feature: str, error: Exception) -> None:
         )
 
 
-def import_feature(module: str) -> ModuleType | None:
-    """One of our modules, or None and a warning if this torch lacks a name that it imports."""
-    try:
-        return importlib.import_module(module)
-    except _MISSING_NAME as error:
-        _warn_once(module, error)
-        return None
-
-
-class Patches:
-    """An undo log. Every change to PyTorch goes through one, so that ``disable()`` restores everything."""
-
-    def __init__(self) -> None:
-        self._undo: list[Callable[[], object]] = []
-
-    def on_undo(self, action: Callable[[], object]) -> None:
-        self._undo.append(action)
-
-    def set_item(self, table: MutableMapping[Any, Any], key: Any, value: Any) -> None:
-        if key in table:
-            old = table[key]
-            self.on_undo(lambda: table.__setitem__(key, old))
-        else:
-            self.on_undo(lambda: table.pop(key, None))
-        table[key] = value
-
-    def remove_item(self, table: MutableMapping[Any, Any], key: Any) -> None:
-        if key in table:
-            old = table.pop(key)
-            self.on_undo(lambda: table.__setitem__(key, old))
-
-    def set_attribute(self, owner: Any, name: str, value: Any) -> None:
-        """Replace an attribute that `owner` itself defines."""
-        old = vars(owner)[name]
-        self.on_undo(lambda: setattr(owner, name, old))
-        setattr(owner, name, value)
-
-    def add_attribute(self, owner: Any, name: str, value: Any) -> None:
-        """Add an attribute, or replace it if this torch has one."""
-        if name in vars(owner):
-            return self.set_attribute(owner, name, value)
-        self.on_undo(lambda: delattr(owner, name))
-        setattr(owner, name, value)
-
-    def wrap_method(self, owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-        """Calls go to `wrapper`, with the stock method as its first argument."""
-        stock = getattr(owner, name)
-
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(stock, *args, **kwargs)
-
-        self.add_attribute(owner, name, method)  # It may be inherited from a class that others share.
-
-    def append(self, items: list[Any], value: Any) -> None:
-        self.on_undo(lambda: items.remove(value))
-        items.append(value)
-
-    def undo(self, keep: int = 0) -> None:
-        while len(self._undo) > keep:
-            self._undo.pop()()
-
-    @contextmanager
-    def feature(self, name: str) -> Iterator[None]:
-        """Install one feature whole or not at all: a torch that lacks a name it needs stays stock there."""
-        before = len(self._undo)
-        try:
-            yield
-        except _MISSING_NAME as error:
-            self.undo(keep=before)
-            _warn_once(name, error)
+Patches: Any = UndoLog  # For the modules that still have an `install`.

@@ -7,24 +7,23 @@ exist never runs.
 
 from __future__ import annotations
 
-import functools
 import hashlib
 from pathlib import Path
 
 import torch
-from torch._inductor.codegen.common import custom_backend_passes
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
 
 import inductor_nt
-from inductor_nt._plugin.patches import Patches
+from inductor_nt._plugin import switches
+from inductor_nt._plugin.changes import set_items
+from inductor_nt._plugin.patches import Patch
 
 
-@functools.cache
 def _source_hash() -> str:
     digest = hashlib.sha256()
     for root in (Path(inductor_nt.__file__).parent, Path(__file__).parents[1]):
         for path in sorted(root.rglob("*")):
-            if path.suffix in (".py", ".jinja", ".metal", ".h"):
+            if path.is_file() and "__pycache__" not in path.parts:
                 digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
     return digest.hexdigest()
 
@@ -37,8 +36,16 @@ class _Fingerprint(CustomGraphModulePass):
         """Never called: no tensor lives on the device that this pass is filed under."""
 
     def uuid(self) -> str:
-        return self.source_hash
+        return f"{self.source_hash} scatter={switches.SCATTER}"
 
 
-def install(patches: Patches) -> None:
-    patches.set_item(custom_backend_passes, "inductor_nt", _Fingerprint())
+FEATURES = {
+    "generated code": [
+        Patch(
+            "torch._inductor.codegen.common.custom_backend_passes",
+            set_items({"inductor_nt": _Fingerprint()}),
+            "Puts our sources and switches into the keys of the compile caches.",
+            dense=True,
+        )
+    ]
+}

@@ -9,37 +9,33 @@ from unittest.mock import patch
 
 import sympy
 import torch
-from torch._inductor import ir, lowering
-from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor import ir
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.runtime.hints import ReductionHint
 from torch._inductor.utils import is_gpu
 from torch._inductor.virtualized import V
 
 from inductor_nt import _primitives
-from inductor_nt._plugin.patches import Patches
+from inductor_nt._plugin.changes import wrap, wrap_items
+from inductor_nt._plugin.patches import Patch
 
 from ..ir.builder import typical
 from ..ir.sequences import reads_row_ids
+from ._shared import LOWERING_TABLE, is_our_op, read_by
 
 
-def _sum_rows_in_one_pass(patches: Patches) -> None:
-    """A sum along each row, as in ``(x * q).sum(-1)``, would get two rows to a program and wait on launches."""
-    op = torch.ops.aten.sum.dim_IntList
-    stock_sum = lowering.lowerings[op]
-
-    def lower_sum(values: Any, dims: Any = None, *args: Any, **kwargs: Any) -> Any:
-        before = len(V.graph.operations)
-        result = stock_sum(values, dims, *args, **kwargs)
-        if not dims or [dim % max(len(values.get_size()), 1) for dim in dims] != [len(values.get_size()) - 1]:
-            return result
-        for buffer in V.graph.operations[before:]:
-            loops: Any = getattr(buffer, "data", None)
-            if type(loops) is ir.Reduction and is_gpu(loops.device.type) and reads_row_ids(loops):
-                buffer.data = dataclasses.replace(loops, reduction_hint=ReductionHint.INNER)
+def _sum_rows_in_one_pass(
+    stock: Callable[..., Any], values: Any, dims: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    before = len(V.graph.operations)
+    result = stock(values, dims, *args, **kwargs)
+    if not dims or [dim % max(len(values.get_size()), 1) for dim in dims] != [len(values.get_size()) - 1]:
         return result
-
-    patches.set_item(lowering.lowerings, op, lower_sum)
+    for buffer in V.graph.operations[before:]:
+        loops: Any = getattr(buffer, "data", None)
+        if type(loops) is ir.Reduction and is_gpu(loops.device.type) and reads_row_ids(loops):
+            buffer.data = dataclasses.replace(loops, reduction_hint=ReductionHint.INNER)
+    return result
 
 
 def _ops_in(kernel: Any) -> list[Any]:
@@ -47,7 +43,7 @@ def _ops_in(kernel: Any) -> list[Any]:
 
 
 def _is_ours(kernel: Any) -> bool:
-    return any(getattr(op, "namespace", None) == "inductor_nt" for op in _ops_in(kernel))
+    return any(map(is_our_op, _ops_in(kernel)))
 
 
 def _mostly_writes(kernel: Any) -> bool:
@@ -93,7 +89,49 @@ def _see_multiples_in_products(stock: Callable[..., str], kernel: Any, *args: An
         return stock(kernel, *args, **kwargs)
 
 
-def install(patches: Patches) -> None:
-    _sum_rows_in_one_pass(patches)
-    patches.wrap_method(TritonKernel, "codegen_kernel", _write_in_larger_blocks)
-    patches.wrap_method(TritonKernel, "codegen_kernel", _see_multiples_in_products)
+_KERNEL = "torch._inductor.codegen.triton.TritonKernel"
+_READS = [
+    *read_by("compat/launch_hints.py"),
+    f"{_KERNEL}: features",
+    "torch._inductor.codegen.simd_kernel_features.SIMDKernelFeatures: scheduler_nodes is_reduction numel",
+    "torch._inductor.scheduler.SchedulerNode: node read_writes",
+    "torch._inductor.ir.ComputedBuffer: get_origins get_dtype",
+    "torch._inductor.sizevars.SizeVarAllocator: remove_precomputed_replacements statically_known_multiple_of",
+]
+
+FEATURES = {
+    "sums along rows": [
+        Patch(
+            LOWERING_TABLE,
+            wrap_items({torch.ops.aten.sum.dim_IntList: _sum_rows_in_one_pass}),
+            "`(x * q).sum(-1)` on jagged rows would get two rows to a program, and wait on launches.",
+            reads=[
+                *read_by("compat/launch_hints.py"),
+                "torch._inductor.ir.Reduction: device reduction_hint get_read_names",
+                "torch._inductor.runtime.hints.ReductionHint: INNER",
+            ],
+        )
+    ],
+    "larger blocks": [
+        Patch(
+            f"{_KERNEL}.codegen_kernel",
+            wrap(_write_in_larger_blocks),
+            "Kernels that pad or broadcast store too little for each launch in Inductor's usual blocks.",
+            reads=[
+                *_READS,
+                f"{_KERNEL}: min_elem_per_thread",
+                "torch._inductor.dependencies.ReadWrites: reads",
+                "torch._inductor.dependencies.MemoryDep: name",
+                "torch.fx.experimental.symbolic_shapes.ShapeEnv: backed_var_to_val",
+            ],
+        )
+    ],
+    "vectors under dynamic shapes": [
+        Patch(
+            f"{_KERNEL}.codegen_kernel",
+            wrap(_see_multiples_in_products),
+            "Inductor does not see that S * D is a multiple of 16 when D is, so Triton does not vectorise.",
+            reads=_READS,
+        )
+    ],
+}

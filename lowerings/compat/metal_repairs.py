@@ -4,27 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from torch._inductor.codegen.mps import MetalKernel, MetalOverrides, MetalScheduling
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
-from inductor_nt._plugin.patches import Patches
+from inductor_nt._plugin.changes import wrap
+from inductor_nt._plugin.patches import Patch
 
 from ..ir.builder import Value
 from ..segment.metal_scalars import report
+from ._shared import is_lowering_our_op, read_by
 
 _MOST_ARGUMENTS = 30  # Of Metal's 31, one is for errors.
 _DERIVED_SIZES = 5  # With dynamic shapes: a kernel's extents, and divisors that the host computes.
-
-_is_ours: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
-
-
-def _graph_has_our_op() -> bool:
-    if V.graph not in _is_ours:
-        _is_ours[V.graph] = any(str(node.target).startswith("inductor_nt.") for node in V.graph.graph.nodes)
-    return _is_ours[V.graph]
 
 
 def _can_fuse(stock: Callable[..., bool], scheduling: Any, first: Any, second: Any) -> bool:
@@ -53,11 +45,11 @@ def _device_assert_async(stock: Callable[..., None], kernel: Any, condition: Val
         kernel.compute.writeline(f"if (!{condition}) {{ {report(message, buffer='error_buf')}{leave} }}")
 
 
-def _masked(stock: Callable[..., Value], overrides: Any, mask: Value, body: Any, other: Any) -> Value:
+def _masked(stock: Callable[..., Value], mask: Value, body: Any, other: Any) -> Value:
     """Two faults that give wrong values silently. In torch 2.11, the variables of a nested block shadow those
     of the block around it. Up to 2.14, blocks with the same text are merged even if their results differ.
     """
-    if not _graph_has_our_op():
+    if not is_lowering_our_op():
         return stock(mask, body, other)
     prefix = V.kernel.cse.name_prefix
 
@@ -70,8 +62,43 @@ def _masked(stock: Callable[..., Value], overrides: Any, mask: Value, body: Any,
     return stock(mask, distinct_body, other)
 
 
-def install(patches: Patches) -> None:
-    patches.wrap_method(MetalScheduling, "can_fuse_horizontal", _can_fuse)
-    patches.wrap_method(MetalScheduling, "can_fuse_vertical", _can_fuse)
-    patches.wrap_method(MetalKernel, "device_assert_async", _device_assert_async)
-    patches.wrap_method(MetalOverrides, "masked", _masked)
+_MPS = "torch._inductor.codegen.mps"
+
+FEATURES = {
+    "Metal's limit on arguments": [
+        Patch(
+            f"{_MPS}.MetalScheduling.can_fuse_{direction}",
+            wrap(_can_fuse),
+            "Inductor fuses more buffers into a kernel than Metal takes.",
+            reads=[
+                "torch._inductor.scheduler.BaseSchedulerNode: get_nodes get_name read_writes scheduler node",
+                "torch._inductor.scheduler.Scheduler: can_buffer_be_removed_through_fusion",
+                "torch._inductor.dependencies.ReadWrites: reads writes",
+                "torch._inductor.ir.ComputedBuffer: get_free_symbol_uses",
+            ],
+            dense=True,
+        )
+        for direction in ("horizontal", "vertical")
+    ],
+    "assertions in Metal kernels": [
+        Patch(
+            f"{_MPS}.MetalKernel.device_assert_async",
+            wrap(_device_assert_async),
+            "The checks of the offsets would be dropped, or lose their message.",
+            reads=[
+                *read_by("compat/metal_repairs.py"),
+                f"{_MPS}.MetalKernel: headers features compute",
+                "torch._inductor.codegen.simd_kernel_features.SIMDKernelFeatures: is_reduction",
+            ],
+        )
+    ],
+    "masks in Metal kernels": [
+        Patch(
+            f"{_MPS}.MetalOverrides.masked",
+            wrap(_masked),
+            "Nested masked blocks, and blocks with the same text, give wrong values.",
+            reads=[f"{_MPS}.MetalKernel: cse compute", "torch._inductor.codegen.common.CSE: name_prefix"],
+            until="2.15",
+        )
+    ],
+}

@@ -11,12 +11,14 @@ from typing import Any
 
 import sympy
 from torch._inductor import ir
-from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.virtualized import V
 from torch.utils._sympy.singleton_int import SingletonInt
 
-from inductor_nt._plugin.patches import Patches
+from inductor_nt._plugin.changes import wrap
+from inductor_nt._plugin.patches import Patch
+
+from ._shared import read_by
 
 
 def _is_nested(size: sympy.Expr) -> bool:
@@ -51,5 +53,13 @@ def _end_with_shim(stock: Callable[..., None], wrapper: Any, result: Any) -> Non
     result.writelines(_shim())
 
 
-def install(patches: Patches) -> None:
-    patches.wrap_method(CppWrapperCpu, "generate_end", _end_with_shim)
+FEATURES = {
+    "NJT inputs for cpp_wrapper": [
+        Patch(
+            "torch._inductor.codegen.cpp_wrapper_cpu.CppWrapperCpu.generate_end",
+            wrap(_end_with_shim),
+            "The C++ wrapper fails to turn a ragged size into a tensor.",
+            reads=[*read_by("compat/nested_ints.py"), "torch._inductor.ir.ShapeAsConstantBuffer: expr"],
+        )
+    ]
+}

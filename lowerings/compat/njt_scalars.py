@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._inductor import lowering
 
-from inductor_nt._plugin.patches import Patches
+from inductor_nt._plugin.changes import wrap_items
+from inductor_nt._plugin.patches import Patch
+
+from ._shared import LOWERING_TABLE
 
 
-def install(patches: Patches) -> None:
-    op = torch.ops.aten.scalar_tensor.default
-    stock = lowering.lowerings[op]
+def _strided(stock: Callable[..., Any], *args: Any, layout: torch.layout | None = None, **kwargs: Any) -> Any:
+    return stock(*args, layout=None if layout == torch.jagged else layout, **kwargs)
 
-    def scalar_tensor(*args: Any, layout: torch.layout | None = None, **kwargs: Any) -> Any:
-        return stock(*args, layout=None if layout == torch.jagged else layout, **kwargs)
 
-    patches.set_item(lowering.lowerings, op, scalar_tensor)
+FEATURES = {
+    "constants in NJT gradients": [
+        Patch(
+            LOWERING_TABLE,
+            wrap_items({torch.ops.aten.scalar_tensor.default: _strided}),
+            "Inductor refuses a `scalar_tensor` with the jagged layout.",
+        )
+    ]
+}

@@ -5,12 +5,12 @@ It takes any op that it does not know to be costly, and would save an (N, D) bro
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from torch._functorch import partitioners
-
 from inductor_nt import _primitives
-from inductor_nt._plugin.patches import Patches
+from inductor_nt._plugin.changes import wrap
+from inductor_nt._plugin.patches import Patch
 
 _CHEAP = (
     _primitives.broadcast,
@@ -21,14 +21,21 @@ _CHEAP = (
 )
 
 
-def install(patches: Patches) -> None:
-    stock_op_list = partitioners.get_default_op_list
+def _with_our_gathers(stock: Callable[[], Any]) -> Any:
+    op_types = stock()
+    for op in _CHEAP:
+        op_types.fusible_ops.add(op.overloadpacket)
+        op_types.recomputable_ops.add(op.overloadpacket)
+    return op_types
 
-    def get_default_op_list() -> Any:
-        op_types = stock_op_list()
-        for op in _CHEAP:
-            op_types.fusible_ops.add(op.overloadpacket)
-            op_types.recomputable_ops.add(op.overloadpacket)
-        return op_types
 
-    patches.set_attribute(partitioners, "get_default_op_list", get_default_op_list)
+FEATURES = {
+    "recomputation of jagged gathers": [
+        Patch(
+            "torch._functorch.partitioners.get_default_op_list",
+            wrap(_with_our_gathers),
+            "The partitioner would save an (N, D) broadcast of a (B, D) tensor for backward.",
+            reads=["torch._functorch.partitioners.OpTypes: fusible_ops recomputable_ops"],
+        )
+    ]
+}

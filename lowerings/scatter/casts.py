@@ -22,7 +22,7 @@ from inductor_nt._primitives.windows.op import write_padded
 
 from ..passes.fx_nodes import VIEW_SCATTERS, aten, first_input, insert, is_view, named_arguments
 from . import ops
-from .plan import IN_PLACE_FORMS
+from .plan import IN_PLACE_FORMS, is_switched_on
 
 _CONVERT = torch.ops.prims.convert_element_type.default
 _HALVES = frozenset({torch.float16, torch.bfloat16})
@@ -43,6 +43,8 @@ def keep_casts(graph: Graph) -> None:
                 continue
             value, result = source.meta["val"], write.meta["val"]
             if not isinstance(value, torch.Tensor) or _is_plain_whole_copy(write, value.dtype):
+                continue
+            if not is_switched_on([first_input(write), write]):
                 continue
             _keep_conversions(source)
             if value.dtype != result.dtype and (op is aten.copy.default or op in VIEW_SCATTERS):

@@ -22,7 +22,7 @@ from .aliases import aliases_of, reads_of, regions_written
 from .casts import keep_casts
 from .ordering import order_reads
 from .outputs import views_of_written_inputs
-from .plan import IN_PLACE_FORMS, Link, chain_to, is_partial_write, plan
+from .plan import IN_PLACE_FORMS, Link, chain_to, is_ours_to_rewrite, is_partial_write, is_switched_on, plan
 from .regions import Region, hint, same_shape
 
 # Results that are in memory whatever is fused, so that writing into them saves a pass.
@@ -44,10 +44,12 @@ _FUSIBLE = frozenset({aten.slice_scatter.default, aten.select_scatter.default})
 # Sources stay alive until their kernel runs, so this many stores share one at most.
 _MAX_MERGED = 8
 
+_SWITCHED_OFF = "INDUCTOR_NT_SCATTER is 0"
+
 
 def write_in_place(graph: Graph, refresh: Callable[[], object]) -> None:
     """`refresh` brings the graph's fake tensors up to date."""
-    if config.fallback_by_default:
+    if config.fallback_by_default or not is_ours_to_rewrite(graph):
         return
     with enable_python_dispatcher():
         may_alias = views_of_written_inputs(graph)
@@ -66,6 +68,9 @@ def _rewrite_inputs(graph: Graph) -> Iterator[tuple[Node, list[Node]]]:
         destination, last = copy_back.args[:2]
         assert isinstance(destination, Node) and isinstance(last, Node)
         chain = chain_to(last)
+        if not is_switched_on(chain):
+            _decline(chain, _SWITCHED_OFF)
+            continue
         if chain[0] is not destination:
             _decline(chain, "the whole destination is rewritten first")
             chain = _chain_before_rewrite(destination)
@@ -127,6 +132,8 @@ def _rewrite_buffers(graph: Graph) -> Iterator[tuple[Node, list[Node]]]:
         if last._erased or not is_partial_write(last) or not _is_needed_in_memory(last):
             continue
         chain = chain_to(last)
+        if not is_switched_on(chain):
+            continue
         root = chain[0]
         needs_copy = root.op == "placeholder" and _has_indexed_write_among_several(chain)
         if not needs_copy and (root.target not in _BUFFERS or root in taken):

@@ -7,7 +7,6 @@ drops copies, an output that has come to share memory with a written input gets 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,23 +14,21 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ..passes.fx_nodes import aten, copy_backs, first_input, viewed
-from .plan import is_partial_write
+from .plan import is_ours_to_rewrite, is_partial_write
 
 
-def keeping_outputs_apart(stock_pass: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock_pass)
-    def run(subject: Graph | GraphModule, *args: Any, **kwargs: Any) -> Any:
-        graph = subject if isinstance(subject, Graph) else subject.graph
-        before = views_of_written_inputs(graph)
-        result = stock_pass(subject, *args, **kwargs)
-        graph = result.graph if isinstance(result, GraphModule) else graph
-        if gained := views_of_written_inputs(graph) - before:
-            _copy_outputs(graph, gained)
-            if isinstance(result, GraphModule):
-                result.recompile()
-        return result
-
-    return run
+def keep_outputs_apart(
+    stock_pass: Callable[..., Any], subject: Graph | GraphModule, *args: Any, **kwargs: Any
+) -> Any:
+    graph = subject if isinstance(subject, Graph) else subject.graph
+    before = views_of_written_inputs(graph) if is_ours_to_rewrite(graph) else None
+    result = stock_pass(subject, *args, **kwargs)
+    graph = result.graph if isinstance(result, GraphModule) else graph
+    if before is not None and (gained := views_of_written_inputs(graph) - before):
+        _copy_outputs(graph, gained)
+        if isinstance(result, GraphModule):
+            result.recompile()
+    return result
 
 
 def views_of_written_inputs(graph: Graph) -> set[int]:

@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 import torch
 from torch._inductor.lowering import fallback_node_due_to_unsupported_type
 from torch._ops import HigherOrderOperator
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from inductor_nt._plugin import switches
 from inductor_nt._primitives.windows.op import write_padded
 
 from ..ir.registry import Decline
@@ -100,6 +101,23 @@ _MUTATING_CALLS = ("auto_functionalized", "auto_functionalized_v2", "triton_kern
 
 # An atomic add costs about as much as copying this many elements.
 ATOMIC_COST = 16
+
+
+def is_ours_to_rewrite(graph: Graph) -> bool:
+    return switches.SCATTER or bool(graph.find_nodes(op="call_function", target=write_padded))
+
+
+def is_switched_on(chain: list[Node]) -> bool:
+    """With ``INDUCTOR_NT_SCATTER=0``, only a tensor that gets a jagged write is written in place."""
+    return switches.SCATTER or any(map(_is_jagged_write, chain[1:]))
+
+
+def _is_jagged_write(node: Node) -> bool:
+    """Whether it is one, or puts back a view that one has written to."""
+    if node.target is write_padded:
+        return True
+    source = node.args[1] if IN_PLACE_FORMS.get(node.target) is _store else None
+    return isinstance(source, Node) and any(map(_is_jagged_write, chain_to(source)[1:]))
 
 
 def is_relayout(node: Node) -> bool:

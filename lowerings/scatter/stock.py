@@ -2,44 +2,32 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 from torch._inductor.fx_passes import reinplace
 from torch._inductor.fx_utils import get_node_storage
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from inductor_nt._plugin.patches import Patches
-
 from ..passes.fx_nodes import aten, first_input, is_view
 from . import ops
 
 # Functional write -> what stock turns it into.
-_WRITES = {
+REINPLACED = {
     aten.index_put.default: aten.index_put_.default,
     reinplace._generalized_scatter: reinplace._inplace_generalized_scatter,
 }
 
 
-def install(patches: Patches) -> None:
-    for op in _WRITES:
-        entry = reinplace.inplaceable_ops[op]
-        safer = dataclasses.replace(entry, extra_check=partial(_is_safe_and, entry.extra_check))
-        patches.set_item(reinplace.inplaceable_ops, op, safer)
-
-
-def _is_safe_and(stock_check: Callable[[Node], bool], write: Node) -> bool:
+def is_safe(write: Node) -> bool:
     memory = first_input(write)
-    while is_view(memory) or memory.target in _WRITES.values():
+    while is_view(memory) or memory.target in REINPLACED.values():
         memory = first_input(memory)
     # Stock finds a view's other readers with an overlap test that misses some, a diagonal's for one.
     is_ours = any(
         node.target in ops.WRITES for node in (memory, *(u for u in memory.users if u.args[:1] == (memory,)))
     )
-    is_unsafe = is_ours or _reads_destination(write) or _returns_passing_version(write, memory)
-    return not is_unsafe and stock_check(write)
+    return not (is_ours or _reads_destination(write) or _returns_passing_version(write, memory))
 
 
 def _reads_destination(write: Node) -> bool:

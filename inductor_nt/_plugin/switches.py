@@ -1,0 +1,14 @@
+"""The environment variables. They are read once, when the package is imported."""
+
+from __future__ import annotations
+
+import os
+
+
+def _is_on(name: str, default: bool) -> bool:
+    value = os.environ.get(name, "").strip().lower()
+    return value not in ("0", "false", "no") if value else default
+
+
+DISABLE = _is_on("INDUCTOR_NT_DISABLE", default=False)
+SCATTER = _is_on("INDUCTOR_NT_SCATTER", default=True)

@@ -1,0 +1,182 @@
+"""The casting scatter. One feature: its writes are right only with the guards and repairs beside them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor.dependencies import MemoryDep, extract_read_writes
+from torch.fx import Graph, Node
+
+from inductor_nt._plugin import switches
+from inductor_nt._plugin.changes import replace_items, set_items, wrap
+from inductor_nt._plugin.patches import Patch
+
+from ..scatter import LOWERINGS
+from ..scatter.in_place import write_in_place
+from ..scatter.masked import lower_masked_scatter
+from ..scatter.outputs import keep_outputs_apart
+from ..scatter.stock import REINPLACED, is_safe
+from ._shared import (
+    DECOMPOSITION_TABLE,
+    LOWERING_TABLE,
+    has_our_op,
+    is_lowering_our_op,
+    read_by,
+    set_decompositions,
+)
+
+
+def _ours_then_stock(
+    stock: Callable[..., None], updater: Any, graph: Graph, *args: Any, **kwargs: Any
+) -> None:
+    write_in_place(graph, refresh=_refresher(updater, graph))
+    stock(updater, graph, *args, **kwargs)
+
+
+_UPDATER_SEES_NEW_ARGUMENTS = torch.__version__ >= "2.13"
+
+
+def _refresher(updater: Any, graph: Graph) -> Callable[[], object]:
+    """A function that updates the fake tensor of every node whose inputs have changed since now, or its last call.
+
+    Inductor's re-inplacing reads from them which nodes share memory. With stale ones it takes a view of a written
+    input for a temporary, and lets a later op overwrite it.
+    """
+    if _UPDATER_SEES_NEW_ARGUMENTS:
+        return updater.incremental_update  # type: ignore[no-any-return]
+
+    # Older updaters know a node's arguments by the address of their tuple, which the new tuple often reuses.
+    def inputs() -> dict[Node, list[Node]]:
+        return {node: node.all_input_nodes for node in graph.nodes}
+
+    known = inputs()
+
+    def refresh() -> None:
+        for node, current in inputs().items():
+            if known.get(node) != current:
+                updater.processed_hashes.discard(updater.hash_node(node))
+                known[node] = current
+        updater.incremental_update()
+
+    return refresh
+
+
+def _only_where_safe(stock: Any) -> Any:
+    def extra_check(write: Node) -> bool:
+        is_left_alone = not switches.SCATTER and not has_our_op(write.graph)
+        return (is_left_alone or is_safe(write)) and stock.extra_check(write)
+
+    return dataclasses.replace(stock, extra_check=extra_check)
+
+
+def _is_repaired() -> bool:
+    return switches.SCATTER or is_lowering_our_op()
+
+
+def _may_read_inside_write(
+    stock: Callable[..., bool], scheduler: Any, order: Any, reader: Any, writer: Any
+) -> bool:
+    """A kernel that overwrites a buffer may read only the element that it replaces.
+
+    Each write renames the buffer, and stock looks for reads under the first name alone.
+    """
+    if not stock(scheduler, order, reader, writer):
+        return False
+    if not _is_repaired():
+        return True
+    first_name = scheduler.mutation_real_name
+    write = next(access for access in writer.read_writes.writes if access.name == order.mutating_buf)
+    return all(
+        isinstance(read, MemoryDep) and (read.index, read.size) == (write.index, write.size)
+        for read in reader.read_writes.reads
+        if first_name.get(read.name) == first_name[write.name]
+    )
+
+
+def _dims_to_tile(
+    stock: Callable[..., list[int]], select: Any, bodies: Any, sizes: Any, factor: int
+) -> list[int]:
+    """In a C++ tile of two dims, an atomic add counts its row twice, and can land outside the buffer."""
+    dims = stock(select, bodies, sizes, factor)
+    writes = (write for body, size in zip(bodies, sizes) for write in extract_read_writes(body, *size).writes)
+    has_atomics = (isinstance(write, MemoryDep) and write.mode == "atomic_add" for write in writes)
+    return dims[-1:] if len(dims) > 1 and _is_repaired() and any(has_atomics) else dims
+
+
+_UPDATER = "torch._inductor.fx_utils.FakeTensorUpdater"
+_MASKED_SCATTER = torch.ops.aten.masked_scatter.default
+
+_PATCHES = [
+    Patch(
+        "torch._inductor.fx_passes.post_grad.reinplace_inplaceable_ops",
+        wrap(_ours_then_stock),
+        "Writes into part of a tensor cast inside the store, and touch only what they write.",
+        reads=[
+            *read_by("scatter/*.py", "ir/*.py"),
+            f"{_UPDATER}: incremental_update",
+            *([] if _UPDATER_SEES_NEW_ARGUMENTS else [f"{_UPDATER}: processed_hashes hash_node"]),
+            "torch._inductor.ir.Pointwise: store_output",
+            "torch._inductor.ir.ExternKernel: require_exact_strides realize_input unwrap_storage",
+        ],
+        dense=True,
+    ),
+    Patch(LOWERING_TABLE, set_items(LOWERINGS), "The operators of that pass become Inductor IR."),
+    Patch(
+        "torch._inductor.fx_passes.reinplace.inplaceable_ops",
+        replace_items(dict.fromkeys(REINPLACED, _only_where_safe)),
+        "Inductor's own re-inplacing can overwrite what a write's source or an output still needs.",
+        reads=["torch._inductor.fx_passes.reinplace.InplaceableOp: extra_check"],
+        dense=True,
+    ),
+    *(
+        Patch(
+            f"torch._inductor.{name}",
+            wrap(keep_outputs_apart),
+            "Dropping a clone would make a returned copy a view of a written input.",
+            dense=True,
+        )
+        for name in ("compile_fx.joint_graph_passes", "fx_passes.post_grad.remove_noop_ops")
+    ),
+    Patch(
+        "torch._inductor.scheduler.Scheduler.fusable_weak_dep",
+        wrap(_may_read_inside_write),
+        "From a tensor's second write on, a kernel can read elements that it is overwriting.",
+        reads=[
+            "torch._inductor.scheduler.Scheduler: mutation_real_name",
+            "torch._inductor.scheduler.BaseSchedulerNode: read_writes",
+            "torch._inductor.dependencies.ReadWrites: reads writes",
+            "torch._inductor.dependencies.WeakDep: mutating_buf",
+            "torch._inductor.dependencies.MemoryDep: name index size",
+        ],
+        until="2.16",
+        dense=True,
+    ),
+    Patch(
+        "torch._inductor.codegen.cpp.TilingSelect._select_tiling_indices",
+        wrap(_dims_to_tile),
+        "On several threads, an indexed sum of a transposed source can add to the wrong addresses.",
+        reads=["torch._inductor.dependencies.MemoryDep: mode"],
+        until="2.16",
+        dense=True,
+    ),
+]
+
+_MASKED = [
+    Patch(
+        DECOMPOSITION_TABLE,
+        set_decompositions({}, removed=[_MASKED_SCATTER]),
+        "The decomposition of `masked_scatter` would hide it from that pass.",
+        dense=True,
+    ),
+    Patch(
+        LOWERING_TABLE,
+        set_items({_MASKED_SCATTER: lower_masked_scatter}),
+        "`masked_scatter` needs no scan, which Metal and C++ lack.",
+        dense=True,
+    ),
+]
+
+FEATURES = {"casting scatter": _PATCHES + _MASKED if switches.SCATTER else _PATCHES}
