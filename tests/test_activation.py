@@ -175,7 +175,7 @@ print(json.dumps([[str(w.message).split(" stays")[0] for w in caught if "inducto
         (
             "torch._inductor.codegen.cpp_template_kernel",
             "CppTemplateKernel",
-            "inductor_nt.lowerings.segment.cpp",
+            "inductor_nt.lowerings.codegen.cpp",
         ),
     ],
 )

@@ -46,9 +46,9 @@ def test_a_broken_segment_kernel_fails(target, lowerings, monkeypatch):
 
 @pytest.mark.targets("cpu")
 def test_a_declined_op_fails(target, lowerings, monkeypatch):
-    from inductor_nt.lowerings.segment import backend
+    from inductor_nt.lowerings.codegen import launcher
 
-    monkeypatch.delitem(backend._BACKENDS, "cpu")
+    monkeypatch.delitem(launcher._LANGUAGES, "cpu")
     with pytest.raises(AssertionError, match=r"no kernel was generated for inductor_nt\.segment_cumsum"):
         compare.compiled(BY_NAME["cumsum"], target.device, target.compile)
 

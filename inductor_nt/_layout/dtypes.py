@@ -15,6 +15,8 @@ FLOAT8 = frozenset(
         torch.float8_e8m0fnu,
     }
 )
+# Triton has no matrix product of other dtypes on every device.
+HALF_OR_SINGLE = frozenset({torch.float16, torch.bfloat16, torch.float32})
 _DOUBLES = frozenset({torch.float64, torch.complex128})
 
 # Device type -> the dtypes that it lacks.

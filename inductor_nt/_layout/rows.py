@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from . import packed
 from .sequences import along_rows
 
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -22,12 +21,21 @@ def _is_all(flags: Tensor) -> bool:
     return flags.numel() == 0 or bool(flags.view(torch.uint8).min())  # `all` is not vectorised.
 
 
+def plain_rows(tensor: Tensor) -> Tensor:
+    """Rows of one element are indexed several times faster without their dims."""
+    return tensor.view(-1) if tensor.numel() == tensor.shape[0] else tensor
+
+
+def select_rows(source: Tensor, rows: Tensor) -> Tensor:
+    return plain_rows(source).index_select(0, rows).view(-1, *source.shape[1:])
+
+
 def take_rows(source: Tensor, rows: Tensor, keep: Tensor) -> Tensor:
     """``source[rows]``, with zeros where `keep` is false. There, `rows` may be out of range."""
     if source.shape[0] == 0:
         return source.new_zeros(rows.shape[0], *source.shape[1:])
     if source.is_cpu and source.numel() > 0 and _is_all(keep):
-        return packed.take(as_bits(source), rows).view(source.dtype).contiguous()
+        return select_rows(as_bits(source), rows).view(source.dtype).contiguous()
     taken = as_bits(source).index_select(0, rows.clamp(0, source.shape[0] - 1))
     return zero_rows_(taken, keep).view(source.dtype).contiguous()
 

@@ -2,33 +2,77 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
-from . import packed
 from .checks import checked_bounds
 
+Size = Any  # An int, or while compiling a symbolic one.
 
-def locate(offsets: Tensor, lengths: Tensor | None, total: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row: its sequence, its position there, and whether it has one. For eager implementations.
 
-    Rows outside every sequence get a sequence in range, if there is one, and any position.
+class Sequences(NamedTuple):
+    """B sequences within `total` rows.
+
+    Sequence ``b`` is rows ``offsets[b]`` to ``offsets[b + 1]``, or with `lengths` the first ``lengths[b]`` of
+    them. Any other row is unused. The methods read and check the offsets in ATen ops, for eager mode.
     """
-    starts, ends = checked_bounds(offsets, lengths, total)
-    rows = torch.arange(total, device=offsets.device)
-    if starts.numel() == 0:
-        return torch.zeros_like(rows), rows, torch.zeros_like(rows, dtype=torch.bool)
-    ids = torch.searchsorted(starts.contiguous(), rows, right=True).sub_(1).clamp_(min=0)
-    position = rows - starts.index_select(0, ids)
-    return ids, position, (position >= 0) & (rows < ends.index_select(0, ids))
 
+    offsets: Tensor
+    lengths: Tensor | None
+    total: Size
 
-def owners(offsets: Tensor, lengths: Tensor | None, total: int) -> tuple[Tensor, Tensor]:
-    """As `locate`, without the positions."""
-    if (sizes := packed.sizes_of(offsets, lengths, total)) is not None:
-        return torch.repeat_interleave(sizes, output_size=total), offsets.new_ones(total, dtype=torch.bool)
-    ids, _, inside = locate(offsets, lengths, total)
-    return ids, inside
+    @property
+    def batch(self) -> Size:
+        return self.offsets.shape[0] - 1
+
+    @property
+    def device(self) -> torch.device:
+        return self.offsets.device
+
+    @property
+    def mean_length(self) -> int:
+        """For choosing blocks, never for correctness."""
+        return -(-self.total // max(self.batch, 1))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.offsets] if self.lengths is None else [self.offsets, self.lengths]
+
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        """Each sequence's first row and the row after its last, as int64."""
+        return checked_bounds(*self)
+
+    def locate(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For each row: its sequence, its position there, and whether it has one.
+
+        Unused rows get a sequence in range, if there is one, and any position.
+        """
+        starts, ends = self.bounds()
+        rows = torch.arange(self.total, device=self.device)
+        if starts.numel() == 0:
+            return torch.zeros_like(rows), rows, torch.zeros_like(rows, dtype=torch.bool)
+        ids = torch.searchsorted(starts.contiguous(), rows, right=True).sub_(1).clamp_(min=0)
+        position = rows - starts.index_select(0, ids)
+        return ids, position, (position >= 0) & (rows < ends.index_select(0, ids))
+
+    def owners(self) -> tuple[Tensor, Tensor]:
+        """As `locate`, without the positions."""
+        if (sizes := self.packed_sizes()) is not None:
+            everywhere = self.offsets.new_ones(self.total, dtype=torch.bool)
+            return torch.repeat_interleave(sizes, output_size=self.total), everywhere
+        ids, _, inside = self.locate()
+        return ids, inside
+
+    def packed_sizes(self) -> Tensor | None:
+        """The lengths, if they are valid, cover every row, and are on the CPU, where looking costs no sync."""
+        if not self.offsets.is_cpu or self.lengths is not None or self.total == 0:
+            return None
+        offsets = self.offsets.long()
+        (lowest, highest), sizes = offsets.aminmax(), offsets.diff()
+        is_packed = lowest.item() == 0 and highest.item() == self.total and sizes.min().item() >= 0
+        return sizes if is_packed else None
 
 
 def lengths_of(offsets: Tensor, lengths: Tensor | None) -> Tensor:

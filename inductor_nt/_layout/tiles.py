@@ -1,45 +1,23 @@
-"""Sizes that the GPU back ends share. The package's docstring explains slots and tiles."""
+"""How kernels cut sequences into tiles.
+
+A long sequence is cut so that it does not leave one thread with all the work. Tiles are placed with no scan and
+no `max_seqlen`, in two numberings. The examples have offsets 0, 3, 13, 14 within 15 rows, and tiles of 4.
+
+Slots, for a result per sequence. A sequence's first tile is folded by the kernel that finishes its result. Its
+tile k > 0 is folded beforehand into slot ``start // tile + k``. No two tiles share a slot, there are at most
+``N // tile + 1`` slots, and row ``slot * tile`` lies in the sequence, which is how a slot finds it. Partial
+results are combined in order, so they do not vary from run to run. In the example only sequence 1 has later
+tiles: rows 7 to 10 go to slot 1, and rows 11 and 12 to slot 2.
+
+Spans, for a result per row. Span v is the rows from offset v - 1 up to offset v. Spans 0 and B + 1 are the rows
+before and after all sequences, so every row is written. Span v starts at tile ``start // tile + v``, and there
+are ``N // tile + B + 2`` tiles, some of them empty. In the example the five spans start at tiles 0, 1, 2, 6 and
+7, so sequence 1 fills tiles 2 to 4, and tiles 0 and 5 are empty.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, Protocol
-
-import torch
-from torch.utils._sympy.functions import CeilDiv, FloorDiv
-
-Size = Any  # An int, or while compiling a sympy expression.
-
-
-class Layout(Protocol):
-    """B sequences within `total` rows."""
-
-    @property
-    def total(self) -> Size: ...
-    @property
-    def batch(self) -> Size: ...
-    @property
-    def mean_length(self) -> int: ...
-
-
-class Rows(Protocol):
-    """A tensor that a kernel reads."""
-
-    @property
-    def size(self) -> Sequence[Size]: ...
-    @property
-    def width(self) -> Size: ...
-    @property
-    def dtype(self) -> torch.dtype: ...
-    @property
-    def device(self) -> torch.device: ...
-    @property
-    def bytes_read(self) -> int:
-        """To produce one element, at most."""
-
-    @property
-    def typical(self) -> Sequence[int]:
-        """The size when the graph was traced. For choosing blocks, never for correctness."""
+from .sequences import Sequences, Size
 
 
 def block(size: int, low: int, high: int) -> int:
@@ -47,22 +25,25 @@ def block(size: int, low: int, high: int) -> int:
     return max(low, min(high, 1 << (max(size, 1) - 1).bit_length()))
 
 
+def floor_div(size: Size, by: int) -> Size:
+    if isinstance(size, int):
+        return size // by
+    from torch.utils._sympy.functions import FloorDiv  # Slow to import, and only compiling needs it.
+
+    return FloorDiv(size, by)
+
+
 def ceil_div(size: Size, by: int) -> Size:
-    return -(-size // by) if isinstance(size, int) else CeilDiv(size, by)
+    if isinstance(size, int):
+        return -(-size // by)
+    from torch.utils._sympy.functions import CeilDiv
+
+    return CeilDiv(size, by)
 
 
-def _floor_div(size: Size, by: int) -> Size:
-    return size // by if isinstance(size, int) else FloorDiv(size, by)
+def slots(sequences: Sequences, tile: int) -> Size:
+    return floor_div(sequences.total, tile) + 1
 
 
-def slots(sequences: Layout, tile: int) -> Size:
-    return _floor_div(sequences.total, tile) + 1
-
-
-def tiles(sequences: Layout, tile: int) -> Size:
-    return _floor_div(sequences.total, tile) + sequences.batch + 2
-
-
-def contraction_tiles(depth: int, width: int) -> dict[str, int]:
-    """A partial result is a whole matrix. Tiles this tall keep them all near a tenth of the operands."""
-    return {"TILE": block(10 * min(depth, width), 256, 16384), "MAX_TILES": 1024}
+def tiles(sequences: Sequences, tile: int) -> Size:
+    return floor_div(sequences.total, tile) + sequences.batch + 2

@@ -1,19 +1,18 @@
 """The operators that every front end is written in, and that ``inductor_nt.lowerings`` turns into kernels.
 
-Each has a schema, an eager implementation for any device, a fake implementation and a gradient.
+Each has a folder: ``op.py`` holds its schema, checks and gradient, ``plan.py`` the kernels that it launches, and
+the templates their text. Operators that are each other's gradient share one.
 
-They share one layout. Sequence ``b`` is ``values[offsets[b] : offsets[b + 1]]``, or with ``lengths`` its
-first ``lengths[b]`` rows. Rows outside every sequence are never read, are written as zero, and get a zero
-gradient.
+Unused rows, which lie outside every sequence, are never read, are written as zero, and get a zero gradient.
 """
 
-from .gather import broadcast, repack
-from .matmul import contract, matmul
+from .cumsum.op import segment_cumsum
+from .matmul.op import contract, matmul
 from .padding.op import from_padded, to_padded
-from .reduce import segment_reduce, segment_ties
+from .reduce.op import broadcast, segment_reduce, segment_ties
+from .repack.op import repack
 from .row_ids.op import fill_outside, inside, positions, row_ids
-from .scan import segment_cumsum
-from .softmax import segment_softmax
+from .softmax.op import segment_softmax, softmax_gradient
 
 __all__ = [
     "broadcast",
@@ -29,5 +28,6 @@ __all__ = [
     "segment_reduce",
     "segment_softmax",
     "segment_ties",
+    "softmax_gradient",
     "to_padded",
 ]

@@ -8,11 +8,11 @@ from typing import Any
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
+from inductor_nt._kernels.metal_text import report
 from inductor_nt._plugin.changes import wrap
 from inductor_nt._plugin.patches import Patch
 
 from ..ir.builder import Value
-from ..segment.metal_scalars import report
 from ._shared import is_lowering_our_op, read_by
 
 _MOST_ARGUMENTS = 30  # Of Metal's 31, one is for errors.

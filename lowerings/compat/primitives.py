@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from inductor_nt._plugin.changes import set_items
 from inductor_nt._plugin.patches import Patch
-from inductor_nt._plugin.undo import UndoLog
 
-from ..primitives import attention, gathers, matmul, padding, reductions
-from ._shared import LOWERING_TABLE, read_by
-
-
-def _install(log: UndoLog, owner: Any, name: str) -> None:
-    for module in (padding, gathers, reductions, matmul, attention):
-        module.install(log)
-
+from ..primitives import DECOMPOSITIONS, LOWERINGS
+from ._shared import DECOMPOSITION_TABLE, LOWERING_TABLE, read_by, set_decompositions
 
 FEATURES = {
     "jagged kernels": [
         Patch(
             LOWERING_TABLE,
-            _install,
+            set_items(LOWERINGS),
             "Each primitive becomes Inductor IR.",
-            reads=read_by("ir/*.py", "primitives/**/*.py", "segment/*.py", "codegen/**/*.py"),
-        )
+            reads=read_by("ir/*.py", "primitives/**/*.py", "codegen/**/*.py"),
+        ),
+        Patch(
+            DECOMPOSITION_TABLE,
+            set_decompositions(DECOMPOSITIONS),
+            "ATen's two jagged conversions become ours, under inference mode too.",
+        ),
     ]
 }

@@ -1,15 +1,15 @@
-"""A tensor that a segment kernel reads, with its producer inlined.
+"""A tensor that a jagged kernel reads, with its producer inlined.
 
 Inductor's own prologue fusion is for Triton only, and refuses a producer with two large inputs, which is the
-usual kind in a backward pass. So a segment kernel takes a Pointwise node before it has a buffer, and
+usual kind in a backward pass. So a jagged kernel takes a Pointwise node before it has a buffer, and
 evaluates it wherever it needs a row.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import sympy
 import torch
@@ -19,10 +19,7 @@ from torch._inductor.utils import sympy_index_symbol
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from .builder import Index, Node, Size, Value, typical
-
-if TYPE_CHECKING:
-    from .sequences import Sequences
+from .builder import Index, Node, Size, Value, typical, view
 
 # These depend on the block structure of Inductor's own kernels.
 _NOT_INLINED = {
@@ -36,17 +33,24 @@ _NOT_INLINED = {
 }
 
 
-class Operand:
-    def __init__(self, tensor: Node, sequences: Sequences | None = None) -> None:
-        """With `sequences`, the kernel tells `load` which of them a row is in, and no row ids are read."""
+class GraphOperand:
+    """A `launch.Operand` in Inductor's IR."""
+
+    def __init__(self, tensor: Node, row_ids: str | None = None) -> None:
+        """`row_ids` names a buffer that need not be read where the kernel tells `load` the row's sequence."""
+        self._tensor = tensor
         self.size = [sympy.sympify(size) for size in tensor.get_size()]
         self.dtype: torch.dtype = tensor.get_dtype()
         self.device: torch.device = tensor.get_device()
-        self._row_ids = sequences.row_ids_name() if sequences else None
+        self._row_ids = row_ids
         self._load = tensor.make_loader()
         if _NOT_INLINED.intersection(self._as_pointwise().inner_fn_opcount().used_ops):
-            tensor.realize()
-            self._load = tensor.make_loader()
+            self.compute_first()
+
+    def compute_first(self) -> None:
+        """Give the producer a buffer after all."""
+        self._tensor.realize()
+        self._load = self._tensor.make_loader()
 
     @property
     def width(self) -> Size:
@@ -60,6 +64,13 @@ class Operand:
     @property
     def bytes_read(self) -> int:
         return sum(V.graph.get_dtype(read.name).itemsize for read in self._as_pointwise().get_reads())
+
+    def as_matrix(self) -> GraphOperand:
+        return self  # The code generators split a column into the trailing dims, with `unflatten`.
+
+    def stored(self, size: Sequence[Size]) -> GraphOperand:
+        self._tensor.realize()
+        return GraphOperand(view(self._tensor, size))
 
     def load(self, index: Index, sequence: Size = None) -> Value:
         if self._row_ids is None or sequence is None:

@@ -2,40 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from torch._inductor import decomposition, ir, lowering
+from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from inductor_nt._kernels.launch import Decline
 from inductor_nt._layout.dtypes import require_dtype
 from inductor_nt._plugin import decisions
-from inductor_nt._plugin.patches import Patches
 
 from .builder import specialise_alignment
 
 _METAL_LIMIT = 2**31
 
 
-class Decline(Exception):
-    """Its message is the reason."""
-
-
-def install_lowerings(patches: Patches, table: Mapping[Any, Callable[..., Any]]) -> None:
-    for op, lower in table.items():
-        patches.set_item(lowering.lowerings, op, _or_fallback(op, lower))
-
-
-def install_decompositions(patches: Patches, table: Mapping[Any, Callable[..., Any]]) -> None:
-    forget = decomposition.fast_random_decomps.cache_clear  # It holds a copy of the table.
-    patches.on_undo(forget)
-    for op, decompose in table.items():
-        patches.set_item(decomposition.decompositions, op, decompose)
-    forget()
-
-
-def _or_fallback(op: Any, lower: Callable[..., Any]) -> Callable[..., Any]:
+def or_fallback(op: Any, lower: Callable[..., Any]) -> Callable[..., Any]:
     def lower_or_fall_back(*args: Any, **kwargs: Any) -> Any:
         node = V.graph.current_node
         values = [source.meta.get("val") for source in (node, *node.all_input_nodes)]

@@ -5,25 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import sympy
 import torch
 from torch._inductor.virtualized import V, ops
 
 from inductor_nt._layout.checks import BAD_OFFSETS, check_batch_limit
+from inductor_nt._layout.sequences import Sequences
+from inductor_nt._primitives.row_ids.plan import CHECK, ROW_IDS
 
-from ..segment.backend import backend_for
+from ..codegen.launcher import run
 from .builder import Index, Node, Size, Value, as_index, full, in_memory, is_empty, scalar, typical
+from .cache import per_graph
+from .operand import GraphOperand
 
 T = TypeVar("T")
 
-# Per graph, what has been derived from each set of offsets. Inference graphs get no CSE from Inductor.
-_derived: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
-
 
 def reads_row_ids(loops: Any) -> bool:
-    ids = {node.get_name() for (what, _), node in _derived.get(V.graph, {}).items() if what == "row ids"}
+    ids = {node.get_name() for (what, _), node in per_graph("sequences").items() if what == "row ids"}
     return bool(ids) and not ids.isdisjoint(loops.get_read_names())
 
 
@@ -33,25 +33,31 @@ def _loader(tensor: Node) -> Callable[[Index], Value]:
     return lambda index: ops.load(name, offset + index[0])
 
 
-class Sequences:
-    """B sequences within `total` rows. `offsets` and `lengths` are contiguous buffers.
+class GraphSequences(Sequences):
+    """`Sequences` in Inductor's IR. `offsets` and `lengths` are contiguous buffers.
 
     Nothing here trusts their contents: no kernel leaves its buffers, whatever they hold.
     """
 
-    def __init__(self, offsets: Node, lengths: Node | None, total: Size) -> None:
-        self.offsets = in_memory(offsets)
-        self.lengths = None if lengths is None else in_memory(lengths)
-        self.total = sympy.sympify(total)
-        self.batch = sympy.sympify(offsets.get_size()[0] - 1)
-        check_batch_limit(typical(self.batch))
-        self.device = offsets.get_device()
-        self._offset = _loader(self.offsets)
-        self._length = None if self.lengths is None else _loader(self.lengths)
+    offsets: Node
+    lengths: Node | None
+
+    def __new__(cls, offsets: Node, lengths: Node | None, total: Size) -> GraphSequences:
+        check_batch_limit(typical(offsets.get_size()[0] - 1))
+        stored = in_memory(offsets), None if lengths is None else in_memory(lengths)
+        return super().__new__(cls, *stored, sympy.sympify(total))
+
+    @property
+    def batch(self) -> Size:
+        return sympy.sympify(self.offsets.get_size()[0] - 1)
+
+    @property
+    def device(self) -> torch.device:
+        return self.offsets.get_device()
 
     @property
     def tensors(self) -> list[Node]:
-        return [self.offsets] if self.lengths is None else [self.offsets, self.lengths]
+        return super().tensors
 
     @property
     def mean_length(self) -> int:
@@ -63,7 +69,7 @@ class Sequences:
         if any(name in V.graph.mutated_buffers for name in names):
             return {}, None
         key = (*names, *(tensor.get_layout().offset for tensor in self.tensors), self.batch, self.total)
-        return _derived.setdefault(V.graph, {}), key
+        return per_graph("sequences"), key
 
     def _once(self, what: str, make: Callable[[], T]) -> T:
         cache, key = self._cache()
@@ -75,16 +81,16 @@ class Sequences:
         """Each row's sequence, or -1, as int32. The kernel that computes them checks the offsets too."""
         if is_empty(self.batch, self.total):
             return full(self.offsets, [self.total], -1, torch.int32)
-        return self._once("row ids", lambda: backend_for(self.device).row_ids(self))
+        return self._once("row ids", lambda: run(ROW_IDS, self))
 
-    def row_ids_name(self) -> str | None:
-        """The buffer that holds the row ids, if some op has asked for them."""
+    def operand(self, tensor: Node) -> GraphOperand:
+        """`tensor`, which has a row for each row, for a kernel that knows which sequence it is working on."""
         cache, key = self._cache()
-        return cache["row ids", key].get_name() if ("row ids", key) in cache else None
+        return GraphOperand(tensor, cache["row ids", key].get_name() if ("row ids", key) in cache else None)
 
     def start(self, sequence: Size) -> Value:
         """As given, so only for a sequence that `row_ids` named."""
-        return ops.to_dtype(self._offset([sequence]), torch.int64)
+        return ops.to_dtype(_loader(self.offsets)([sequence]), torch.int64)
 
     def locator(self) -> Callable[[Size], tuple[Value, sympy.Expr]]:
         """For a kernel body: row -> (whether it has a sequence, that sequence or else 0)."""
@@ -113,23 +119,24 @@ class Sequences:
         # An exception inside an OpenMP region ends the process, so the CPU checks in a call of its own.
         in_kernel = self.device.type != "cpu"
         if not in_kernel:
-            self._once("check", lambda: backend_for(self.device).check(self))
+            self._once("check", lambda: run(CHECK, self))
 
         def bounds(sequence: Size) -> tuple[Value, Value, Value]:
             zero, total = scalar(0), scalar(self.total)
 
-            def read(load: Callable[[Index], Value], at: Size) -> Value:
+            def read(tensor: Node, at: Size) -> Value:
+                load = _loader(tensor)
                 if not in_kernel:
                     return ops.to_dtype(load([at]), torch.int64)
                 # Lanes past the end of a kernel reach the assertion too, and only a masked load is 0 in them.
                 always = ops.eq(self.start(sequence), self.start(sequence))
                 return ops.to_dtype(ops.masked(always, lambda: load([at]), 0), torch.int64)
 
-            start, limit = read(self._offset, sequence), read(self._offset, sequence + 1)
+            start, limit = read(self.offsets, sequence), read(self.offsets, sequence + 1)
             end = limit
             valid = ops.logical_and(ops.ge(start, zero), ops.le(limit, total))
-            if self._length is not None:
-                end = ops.add(start, read(self._length, sequence))
+            if self.lengths is not None:
+                end = ops.add(start, read(self.lengths, sequence))
                 valid = ops.logical_and(valid, ops.le(end, limit))
             valid = ops.logical_and(valid, ops.le(start, end))
             if in_kernel:

@@ -1,0 +1,30 @@
+"""How each primitive is lowered. One that is a plan needs no entry here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from inductor_nt import _primitives
+from inductor_nt._aten import CONVERSIONS
+from inductor_nt._primitives.planned import PLANNED
+
+from ..ir.registry import or_fallback
+from . import attention, gathers, padding, planned, reduce
+
+_LOWER: dict[Any, Callable[..., Any]] = {
+    **{op: partial(planned.lower, row) for op, row in PLANNED.items()},
+    **attention.LOWER,
+    _primitives.to_padded: padding.to_padded,
+    _primitives.from_padded: padding.from_padded,
+    _primitives.row_ids: gathers.row_ids,
+    _primitives.broadcast: gathers.broadcast,
+    _primitives.repack: gathers.repack,
+    _primitives.segment_reduce: reduce.segment_reduce,
+    _primitives.segment_ties: reduce.segment_ties,
+    _primitives.segment_softmax: reduce.segment_softmax,
+}
+LOWERINGS = {op: or_fallback(op, lower) for op, lower in _LOWER.items()}
+# Autograd usually rewrites ATen's conversions first, but not under inference mode.
+DECOMPOSITIONS = CONVERSIONS

@@ -6,24 +6,24 @@ The operator remains wherever it has a choice to make when it runs.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import sympy
 import torch
-from torch._inductor import config, ir, lowering
+from torch._inductor import config, ir
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.virtualized import V
 
+from inductor_nt._kernels.launch import Decline, Kernel, Output
+from inductor_nt._layout.dtypes import HALF_OR_SINGLE
 from inductor_nt._layout.tiles import tiles
-from inductor_nt._plugin import decisions
-from inductor_nt._plugin.patches import Patches
 from inductor_nt._primitives.attention import dropout, primitive, tilings
-from inductor_nt._primitives.kernels import HALF_OR_SINGLE
 
+from ..codegen.triton import add_node
 from ..ir.builder import Node, in_memory, is_empty
-from ..ir.sequences import Sequences
-from ..segment.triton_kernel import triton_kernel
+from ..ir.sequences import GraphSequences
 
 
 def _applies(query: Node, key: Node, value: Node, offsets: Node, *options: Any) -> bool:
@@ -56,34 +56,24 @@ def _readable(tensor: Node) -> Node:
     return in_memory(tensor)
 
 
-def _empty(like: Node, size: Sequence[Any], dtype: torch.dtype) -> Node:
-    return lowering.empty_strided(
-        size, ir.FlexibleLayout.contiguous_strides(size), dtype=dtype, device=like.get_device()
-    )
-
-
 class _Call:
     def __init__(self, query: Node, key: Node, value: Node, *options: Any) -> None:
         offsets, lengths, key_offsets, key_lengths, seed, _, _, self.causal, scale, dropout_p = options
         self.inputs = [_readable(x) for x in (query, key, value)]
-        self.queries = Sequences(offsets, lengths, query.get_size()[0])
+        self.queries = GraphSequences(offsets, lengths, query.get_size()[0])
         self.keys = (
-            self.queries if key_offsets is None else Sequences(key_offsets, key_lengths, key.get_size()[0])
+            self.queries
+            if key_offsets is None
+            else GraphSequences(key_offsets, key_lengths, key.get_size()[0])
         )
         self.scale = 1 / math.sqrt(query.get_size()[2]) if scale is None else scale
         self.seed = in_memory(seed) if dropout_p > 0 else None
         self.threshold = dropout.threshold(dropout_p)
 
     def launch(
-        self,
-        name: str,
-        size: Sequence[Any],
-        packed: list[Node | None],
-        writes: Sequence[Node] = (),
-        grad_out: Sequence[Node] = (),
-        after: Sequence[Node] = (),
-    ) -> Node:
-        """None among the `packed` arguments stands for the result, which has `size`."""
+        self, name: str, outputs: dict[str, Output], packed: tuple[str, ...], **buffers: Node
+    ) -> list[Node]:
+        """`packed` names the outputs and buffers that the kernel takes without strides."""
         query, key, value = self.inputs
         (heads, width), value_width = map(int, query.get_size()[1:]), int(value.get_size()[2])
         sides = (self.keys, self.queries) if name == "backward_keys" else (self.queries, self.keys)
@@ -100,64 +90,69 @@ class _Call:
             "PRECISION": repr(tilings.precision(query.get_device(), dtype)),
             **dict(zip(("TILE", "STEP", "WARPS", "STAGES"), tiling)),
         }
-        strided = [*self.inputs, *grad_out]
-        return triton_kernel(
-            "attention.triton.jinja",
-            tiles(sides[0], tiling.TILE) * size[1],
-            size,
-            dtype,
-            self.queries,
-            {},
-            constants,
-            reads=[x for x in (*strided, *packed, *self.keys.tensors, self.seed, *after) if x is not None],
-            writes=writes,
-            name=name,
-            strided=strided,
-            packed=packed,
-            keys=self.keys,
-            scale=repr(float(self.scale)),
+        strided = ("query", "key", "value", *(["grad_out"] if "grad_out" in buffers else []))
+        buffers |= dict(
+            zip(strided, self.inputs),
+            key_offsets=self.keys.offsets,
+            key_lengths=self.keys.lengths,
             seed=self.seed,
-            threshold=self.threshold,
         )
+        context = {
+            "name": name,
+            "strided": strided,
+            "packed": packed,
+            "given": buffers,
+            "scale": repr(float(self.scale)),
+        }
+        kernel = Kernel(
+            "attention/attention",
+            self.queries,
+            outputs,
+            items=tiles(sides[0], tiling.TILE),
+            blocks=next(iter(outputs.values())).size[1],
+            constants=constants,
+            context=context,
+            buffers=buffers,
+            scalars={"key_rows": self.keys.total, "threshold": self.threshold},
+        )
+        return add_node(kernel)
 
 
-def forward(query: Node, key: Node, value: Node, *options: Any) -> tuple[Node, Node]:
+def _like(tensor: Node) -> Output:
+    return Output(tensor.get_size(), tensor.get_dtype())
+
+
+def forward(query: Node, key: Node, value: Node, *options: Any) -> list[Node]:
     call, (rows, heads, _) = _Call(query, key, value, *options), query.get_size()
-    lse = _empty(query, [heads, rows], torch.float32)
+    outputs = {
+        "out": Output([rows, heads, value.get_size()[2]], query.get_dtype()),
+        "lse": Output([heads, rows], torch.float32),
+    }
     # An assertion would slow the matrix products down. The kernel for the row ids checks once for all layers.
-    checks = [call.queries.row_ids(), call.keys.row_ids()]
-    return call.launch("forward", [rows, heads, value.get_size()[2]], [None, lse], [lse], after=checks), lse
+    checks = {"query_ids": call.queries.row_ids(), "key_ids": call.keys.row_ids()}
+    return call.launch("forward", outputs, ("out", "lse"), **checks)
 
 
 def backward(
     grad_out: Node, out: Node, lse: Node, query: Node, key: Node, value: Node, *options: Any
 ) -> tuple[Node, ...]:
-    call, grad = _Call(query, key, value, *options), [_readable(grad_out)]
-    out, lse = in_memory(out), in_memory(lse)
-    delta, grad_value = (
-        _empty(lse, lse.get_size(), torch.float32),
-        _empty(value, value.get_size(), value.get_dtype()),
+    call, given = _Call(query, key, value, *options), {"grad_out": _readable(grad_out), "lse": in_memory(lse)}
+    outputs = {"grad_query": _like(query), "delta": _like(lse)}
+    packed = "out", "lse", "delta", "grad_query"
+    grad_query, delta = call.launch("backward_queries", outputs, packed, out=in_memory(out), **given)
+    outputs = {"grad_key": _like(key), "grad_value": _like(value)}
+    return grad_query, *call.launch(
+        "backward_keys", outputs, ("lse", "delta", *outputs), delta=delta, **given
     )
-    grad_query = call.launch("backward_queries", query.get_size(), [out, lse, delta, None], [delta], grad)
-    grad_key = call.launch(
-        "backward_keys", key.get_size(), [lse, delta, None, grad_value], [grad_value], grad
-    )
-    return grad_query, grad_key, grad_value
 
 
-def _or_operator(op: Any, lower: Callable[..., Any], first_input: int) -> Callable[..., Any]:
-    def lower_or_call(*args: Any) -> Any:
-        if not _applies(*args[first_input:]):
-            return lowering.fallback_handler(op, add_to_fallback_set=False)(*args)
-        decisions.lowered(op, "generated code", V.graph.current_node)
-        return lower(*args)
-
-    return lower_or_call
+def _or_decline(lower: Callable[..., Any], first_input: int, *args: Any) -> Any:
+    if not _applies(*args[first_input:]):
+        raise Decline("the operator chooses its kernel when it runs")
+    return lower(*args)
 
 
-def install(patches: Patches) -> None:
-    for op, lower, first_input in (
-        (primitive.attention, forward, 0),
-        (primitive.attention_backward, backward, 3),
-    ):
-        patches.set_item(lowering.lowerings, op, _or_operator(op, lower, first_input))
+LOWER = {
+    primitive.attention: partial(_or_decline, forward, 0),
+    primitive.attention_backward: partial(_or_decline, backward, 3),
+}

@@ -5,16 +5,12 @@ from __future__ import annotations
 import torch
 from torch._inductor.virtualized import ops
 
-from inductor_nt import _primitives
-from inductor_nt._plugin.patches import Patches
-
 from ..ir.builder import Index, Node, Size, Value, as_index, cast, full, is_empty, load_if, pointwise, scalar
-from ..ir.registry import install_lowerings
-from ..ir.sequences import Sequences
+from ..ir.sequences import GraphSequences
 
 
 def row_ids(offsets: Node, lengths: Node | None, total: Size) -> Node:
-    return cast(Sequences(offsets, lengths, total).row_ids(), torch.int64)
+    return cast(GraphSequences(offsets, lengths, total).row_ids(), torch.int64)
 
 
 def broadcast(dense: Node, offsets: Node, lengths: Node | None, total: Size) -> Node:
@@ -23,7 +19,7 @@ def broadcast(dense: Node, offsets: Node, lengths: Node | None, total: Size) -> 
     if is_empty(batch, *size):
         return full(dense, size, 0)
     dense.realize_hint()  # Or it would be computed again for every row.
-    locate, load = Sequences(offsets, lengths, total).locator(), dense.make_loader()
+    locate, load = GraphSequences(offsets, lengths, total).locator(), dense.make_loader()
 
     def body(index: Index) -> Value:
         row, *rest = index
@@ -38,10 +34,10 @@ def repack(values: Node, source: Node, target: Node, lengths: Node, total: Size,
     size = [total, *trailing]
     if is_empty(rows, lengths.get_size()[0], *size):
         return full(values, size, 0)
-    targets = Sequences(target, lengths, total)
+    targets = GraphSequences(target, lengths, total)
     locate, bounds, load = (
         targets.locator(),
-        Sequences(source, lengths, rows).checked_bounds(),
+        GraphSequences(source, lengths, rows).checked_bounds(),
         values.make_loader(),
     )
 
@@ -56,9 +52,3 @@ def repack(values: Node, source: Node, target: Node, lengths: Node, total: Size,
         return load_if(ops.logical_and(inside, within), lambda: load([at, *rest]), 0, values.get_dtype())
 
     return pointwise(values, size, body)
-
-
-def install(patches: Patches) -> None:
-    install_lowerings(
-        patches, {_primitives.row_ids: row_ids, _primitives.broadcast: broadcast, _primitives.repack: repack}
-    )

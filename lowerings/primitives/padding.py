@@ -11,15 +11,25 @@ from torch._inductor.virtualized import V, ops
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
-from inductor_nt import _primitives
-from inductor_nt._aten import CONVERSIONS
-from inductor_nt._plugin.patches import Patches
+from inductor_nt._kernels.launch import Output
 from inductor_nt._primitives.padding.op import padding_as, padding_bits
+from inductor_nt._primitives.padding.plan import cpp_copy
 
-from ..ir.builder import Index, Node, Size, Value, as_index, full, is_empty, load_if, pointwise, scalar
-from ..ir.registry import install_decompositions, install_lowerings
-from ..ir.sequences import Sequences
-from ..segment import cpp
+from ..codegen.launcher import GraphLauncher
+from ..ir.builder import (
+    Index,
+    Node,
+    Size,
+    Value,
+    as_index,
+    full,
+    in_memory,
+    is_empty,
+    load_if,
+    pointwise,
+    scalar,
+)
+from ..ir.sequences import GraphSequences
 
 
 def _is_plain_cpu_copy(source: Node) -> bool:
@@ -39,7 +49,7 @@ def _bits(padding: Any, dtype: torch.dtype) -> int:
 
 def to_padded(values: Node, offsets: Node, lengths: Node | None, width: Size, padding: Any) -> Node:
     total, *trailing = values.get_size()
-    sequences, dtype = Sequences(offsets, lengths, total), values.get_dtype()
+    sequences, dtype = GraphSequences(offsets, lengths, total), values.get_dtype()
     if not isinstance(padding, sympy.Expr) or padding.is_number:
         with _disable_current_modes(), unset_fake_temporarily():
             padding = padding_as(int(padding) if isinstance(padding, sympy.Integer) else padding, dtype)
@@ -47,7 +57,10 @@ def to_padded(values: Node, offsets: Node, lengths: Node | None, width: Size, pa
     if is_empty(*size):
         return full(values, size, 0)
     if not isinstance(padding, sympy.Expr) and not is_empty(total) and _is_plain_cpu_copy(values):
-        return cpp.copy(values, size, sequences, _bits(padding, dtype))
+        launch = GraphLauncher(sequences.device)
+        return cpp_copy(
+            launch, sequences, in_memory(values), Output(size, dtype), size, _bits(padding, dtype)
+        )
     bounds, load = sequences.given_bounds(), values.make_loader()
 
     def body(index: Index) -> Value:
@@ -69,9 +82,10 @@ def from_padded(padded: Node, offsets: Node, lengths: Node | None, total: Size) 
     size = [total, *trailing]
     if is_empty(batch, width, *size):
         return full(padded, size, 0)
-    sequences = Sequences(offsets, lengths, total)
+    sequences = GraphSequences(offsets, lengths, total)
     if _is_plain_cpu_copy(padded):
-        return cpp.copy(padded, size, sequences)
+        launch, result = GraphLauncher(sequences.device), Output(size, padded.get_dtype())
+        return cpp_copy(launch, sequences, in_memory(padded), result, padded.get_size())
     locate, load = sequences.locator(), padded.make_loader()
 
     def body(index: Index) -> Value:
@@ -86,9 +100,3 @@ def from_padded(padded: Node, offsets: Node, lengths: Node | None, total: Size) 
         )
 
     return pointwise(padded, size, body)
-
-
-def install(patches: Patches) -> None:
-    install_lowerings(patches, {_primitives.to_padded: to_padded, _primitives.from_padded: from_padded})
-    # Autograd usually rewrites ATen's conversions first, but not under inference mode.
-    install_decompositions(patches, CONVERSIONS)

@@ -26,7 +26,7 @@ from __future__ import annotations
 
 from inductor_nt._primitives.windows.op import read_padded, write_padded
 
-from ..ir.registry import _or_fallback
+from ..ir.registry import or_fallback
 from . import casts, indexed, jagged, masked, ops, stores
 
 LOWERINGS = {
@@ -37,6 +37,6 @@ LOWERINGS = {
     ops.scatter_: indexed.lower_scatter_,
     ops.masked_scatter_: masked.lower_masked_scatter_,
     ops.write_padded_: jagged.lower_write_padded_,
-    write_padded: _or_fallback(write_padded, jagged.write_padded),
-    read_padded: _or_fallback(read_padded, jagged.read_padded),
+    write_padded: or_fallback(write_padded, jagged.write_padded),
+    read_padded: or_fallback(read_padded, jagged.read_padded),
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import sympy
@@ -12,8 +11,12 @@ from torch._inductor.utils import parallel_num_threads
 from torch._inductor.virtualized import V, ops
 from torch.fx import Node
 
-from ..ir.builder import scalar, typical
-from ..segment import cpp
+from inductor_nt._kernels.launch import Kernel
+
+from ..codegen import cpp
+from ..ir.builder import scalar, typical, view
+from ..ir.cache import per_graph
+from ..ir.operand import GraphOperand
 from .checks import after
 from .plan import ATOMIC_COST
 from .stores import Destination, store_into
@@ -22,9 +25,6 @@ aten = torch.ops.aten
 
 _MASKS = (torch.bool, torch.uint8)
 _NO_GPU_ATOMICS = (torch.int8, torch.uint8, torch.int16)
-
-# Graph being lowered -> (index, size, wrap) -> its check. The layers of a cache share one.
-_checked: weakref.WeakKeyDictionary[Any, dict[Any, list[str]]] = weakref.WeakKeyDictionary()
 
 
 def lower_index_put_(
@@ -105,10 +105,13 @@ def _check_first(node: Node, index: Any, region: Any, size: sympy.Expr, wrap: bo
         return []
     if (parallel_num_threads() == 1 and not config.cpp.dynamic_threads) or index.get_numel() == 0:
         return []
-    done = _checked.setdefault(V.graph, {})
+    done = per_graph("checked indices")  # The layers of a cache share one check.
     if (node, size, wrap) not in done:
         lowest = -size if wrap else sympy.S.Zero
-        done[node, size, wrap] = [cpp.check_indices(_unexpanded(node, index), lowest, size)]
+        index = _unexpanded(node, index)
+        operands = {"index": GraphOperand(view(index, [index.get_numel()]))}
+        kernel = Kernel("check_indices", None, {}, operands, scalars={"lowest": lowest, "limit": size})
+        done[node, size, wrap] = [cpp.add_node(kernel, raises=IndexError)[0].get_name()]
     return done[node, size, wrap]
 
 

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-from weakref import WeakKeyDictionary
-
 import sympy
 import torch
 from torch._inductor import lowering
@@ -14,19 +11,17 @@ from inductor_nt._layout.dtypes import FLOAT8
 from inductor_nt._primitives.windows.op import BAD_WINDOW
 
 from ..ir.builder import Index, Node, Size, Value, as_index, clamp, is_empty, pointwise, scalar
-from ..ir.sequences import Sequences
+from ..ir.cache import per_graph
+from ..ir.sequences import GraphSequences
 from .casts import cast
 from .checks import after, raise_if
 from .stores import Destination, scatter_into
-
-# Per graph, the places of each set of offsets and starts. The layers of a cache share them.
-_places: WeakKeyDictionary[Any, dict[Any, _Places]] = WeakKeyDictionary()
 
 
 class _Places:
     """Where each row of the values lies in the padded tensor. Whatever the input, it lies inside."""
 
-    def __init__(self, sequences: Sequences, starts: Node, batch: Size, width: Size) -> None:
+    def __init__(self, sequences: GraphSequences, starts: Node, batch: Size, width: Size) -> None:
         self.sequences, self.batch, self.width = sequences, batch, width
         self._locate, self._start = sequences.locator(), starts.make_loader()
         bounds, each = sequences.checked_bounds(), [sequences.batch]
@@ -52,12 +47,12 @@ class _Places:
     def of(values: Node, padded: Node, offsets: Node, lengths: Node | None, starts: Node) -> _Places:
         total, (batch, width) = values.get_size()[0], padded.get_size()[:2]
         key = (*V.graph.current_node.args[-3:], total, batch, width)
-        known = _places.setdefault(V.graph, {})
+        known = per_graph("places")  # The layers of a cache share them.
         if key not in known:
             # Kernels made much later read the starts, so they get a copy that no write can reach.
             starts = lowering.clone(starts)
             starts.realize()
-            known[key] = _Places(Sequences(offsets, lengths, total), starts, batch, width)
+            known[key] = _Places(GraphSequences(offsets, lengths, total), starts, batch, width)
         return known[key]
 
     def locate(self, row: Size) -> tuple[Value, list[Size]]:

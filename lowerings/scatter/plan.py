@@ -20,12 +20,12 @@ from torch._ops import HigherOrderOperator
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from inductor_nt._kernels.launch import Decline
 from inductor_nt._plugin import switches
 from inductor_nt._primitives.windows.op import write_padded
 
-from ..ir.registry import Decline
+from ..codegen.launcher import GraphLauncher
 from ..passes.fx_nodes import VIEW_SCATTERS, aten, first_input, insert, is_view, named_arguments, viewed
-from ..segment.backend import backend_for
 from . import ops
 from .aliases import aliases_of
 from .regions import Region, View, has_distinct_addresses, hint, same_elements
@@ -191,7 +191,7 @@ def _write_of(call: Node, region: Region, current: dict[Node, Region]) -> Write 
     if fallback_node_due_to_unsupported_type(call):
         raise Decline("Inductor generates no code for this dtype")
     if call.target is write_padded:
-        backend_for(region.whole.device)  # Declines where nothing can compute row ids.
+        GraphLauncher(region.whole.device)  # Declines where nothing can compute row ids.
     whole, part = region.whole.dtype, region.value.dtype
     is_store = IN_PLACE_FORMS[call.target] is _store
     overwrites = (

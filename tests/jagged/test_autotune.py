@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from inductor_nt.lowerings.segment import autotune
+from inductor_nt.lowerings.codegen import autotune
 
 from .batches import Form
 from .kernel_checks import check_folds, check_products, products, run_folds
@@ -31,7 +31,7 @@ def test_a_gain_within_the_noise_keeps_the_default():
 
 @pytest.mark.targets("cuda")
 def test_other_blocks_give_the_same_results(target, monkeypatch):
-    def search(op, start, *_):
+    def search(plan, start, *_):
         others = {"ROWS": start["ROWS"] * 2, "COLUMNS": 16, "TILE": 128, "WARPS": 2}
         return {name: others.get(name, size) for name, size in start.items()}
 

@@ -7,8 +7,7 @@ import torch
 from harness import DeviceAssertion, is_present
 
 from inductor_nt import ops
-from inductor_nt._kernels import triton_device
-from inductor_nt._primitives import kernels
+from inductor_nt._kernels import choice, triton_device
 
 from .batches import Form
 from .kernel_checks import FOLDS, check_folds, check_products, nan_infinities_and_ties, products, run_folds
@@ -22,7 +21,7 @@ triton_jit = pytest.importorskip("harness.triton_jit", reason="needs Triton")
 @pytest.fixture
 def launched(monkeypatch):
     """The names of the kernels that have run in the interpreter."""
-    monkeypatch.setattr(kernels, "_has_kernels", lambda device: True)
+    monkeypatch.setattr(choice, "_has_kernels", lambda device: True)
     torch.use_deterministic_algorithms(True)  # New tensors hold NaN, so a row that no kernel writes shows.
     yield triton_jit.interpret_launches(monkeypatch)
     torch.use_deterministic_algorithms(False)
@@ -107,7 +106,7 @@ def test_bad_offsets_trip_a_device_assertion(name, launched):
 
 @pytest.mark.parametrize("dtype, width", [(torch.bfloat16, 128), (torch.float32, 1)], ids=str)
 def test_kernels_compile_for_a_gpu(dtype, width, monkeypatch):
-    monkeypatch.setattr(kernels, "_has_kernels", lambda device: True)
+    monkeypatch.setattr(choice, "_has_kernels", lambda device: True)
     built = triton_jit.compile_launches(monkeypatch, capability=90)
     values, offsets = torch.ones(200, width, dtype=dtype), torch.tensor([0, 200])
     for op in (ops.amax, ops.softmax, ops.cumsum):
@@ -125,7 +124,7 @@ def test_kernels_compile_for_a_gpu(dtype, width, monkeypatch):
 @pytest.mark.gpu
 def test_without_a_working_triton_aten_ops_run(monkeypatch):
     monkeypatch.setattr(triton_device, "works_on", lambda device: False)
-    monkeypatch.setattr(kernels, "_module", None)
+    monkeypatch.setattr(choice, "_module", None)
     form = Form(holes=True)
     check_folds(FOLDS, form, form.values(device="cuda"), run_folds(FOLDS))
     form, values = nan_infinities_and_ties(long=600)

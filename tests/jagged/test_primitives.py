@@ -8,6 +8,7 @@ from inductor_nt import _primitives as primitives
 from .batches import Form, random
 
 # Exported programs hold these. A change breaks them: add a new op instead.
+OPERATORS = [name for name in primitives.__all__ if hasattr(getattr(primitives, name), "_schema")]
 SCHEMAS = """
 row_ids(Tensor offsets, Tensor? lengths, SymInt total) -> Tensor
 to_padded(Tensor values, Tensor offsets, Tensor? lengths, SymInt width, Scalar padding) -> Tensor
@@ -57,9 +58,7 @@ def sample(name, dtype=torch.float64):
 
 
 def test_schemas_are_frozen():
-    schemas = {
-        str(getattr(primitives, name)._schema).removeprefix("inductor_nt::") for name in primitives.__all__
-    }
+    schemas = {str(getattr(primitives, name)._schema).removeprefix("inductor_nt::") for name in OPERATORS}
     assert schemas >= set(SCHEMAS.strip().splitlines())
 
 

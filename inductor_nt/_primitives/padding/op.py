@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._layout import packed
+from ..._kernels.choice import launcher_for
 from ..._layout.checks import check_dense, check_jagged, check_size
 from ..._layout.dtypes import extreme
 from ..._layout.rows import as_bits, take_rows, zero_rows_
-from ..._layout.sequences import locate
-from ..kernels import kernels_for
+from ..._layout.sequences import Sequences
 from ..library import define
+from . import packed, plan
 
 Scalar = bool | int | float | complex
 
@@ -59,15 +59,16 @@ def _to_padded(
 ) -> Tensor:
     check_jagged(values, offsets, lengths)
     check_size("width", width)
-    batch, trailing = offsets.shape[0] - 1, values.shape[1:]
+    sequences = Sequences(offsets, lengths, values.shape[0])
+    batch, trailing = sequences.batch, values.shape[1:]
     bits, fill = as_bits(values), padding_bits(padding, values.dtype)
-    if width > 0 and (kernels := kernels_for(offsets, bits)):
-        padded = kernels.to_padded(bits.reshape(values.shape[0], -1), offsets, lengths, width, fill)
+    if width > 0 and (launch := launcher_for(sequences, bits)):
+        padded = plan.eager_to_padded(launch, sequences, bits.reshape(values.shape[0], -1), width, fill)
         return padded.view(values.dtype).view(batch, width, *trailing)
-    sizes = packed.sizes_of(offsets, lengths, values.shape[0])
+    sizes = sequences.packed_sizes()
     if sizes is not None and values.numel() > 0 and sizes.max().item() <= width:
         return packed.to_padded(bits, sizes, width, fill).view(values.dtype)
-    ids, position, inside = locate(offsets, lengths, values.shape[0])
+    ids, position, inside = sequences.locate()
     # Rows that are cut off go to one spare row, because filtering them out would sync.
     spare = batch * width
     slots = torch.where(inside & (position < width), ids * width + position, spare)
@@ -103,16 +104,16 @@ def _from_padded_fake(padded: Tensor, offsets: Tensor, lengths: Tensor | None, t
 def _from_padded(padded: Tensor, offsets: Tensor, lengths: Tensor | None, total: int) -> Tensor:
     check_dense("padded", padded, offsets, lengths, min_dim=2)
     check_size("total", total)
-    width, bits = padded.shape[1], as_bits(padded)
+    sequences, width, bits = Sequences(offsets, lengths, total), padded.shape[1], as_bits(padded)
     # Merging strided dims would copy all B x S rows.
     is_flat = padded.dim() <= 3 or (padded.numel() > 0 and padded[0, 0].is_contiguous())
-    if total > 0 and is_flat and (kernels := kernels_for(offsets, bits)):
-        rows = kernels.from_padded(bits.view(*padded.shape[:2], -1), offsets, lengths, total)
+    if total > 0 and is_flat and (launch := launcher_for(sequences, bits)):
+        rows = plan.eager_from_padded(launch, sequences, bits.view(*padded.shape[:2], -1))
         return rows.view(padded.dtype).view(total, *padded.shape[2:])
-    sizes = packed.sizes_of(offsets, lengths, total)
+    sizes = sequences.packed_sizes()
     if sizes is not None and padded.numel() > 0 and padded.is_contiguous() and sizes.max().item() <= width:
         return packed.from_padded(bits, sizes, total).view(padded.dtype)
-    ids, position, inside = locate(offsets, lengths, total)
+    ids, position, inside = sequences.locate()
     keep = inside & (position < width)
     if padded.numel() == 0 or padded.stride(0) == width * padded.stride(1):
         return take_rows(padded.flatten(0, 1), ids * width + position, keep)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..._kernels.choice import launcher_for
 from ..._layout.checks import check_offsets, check_size
-from ..._layout.sequences import along_rows, owners
-from ..kernels import kernels_for
+from ..._layout.sequences import Sequences, along_rows
 from ..library import define
+from .plan import ROW_IDS
 
 
 def _fake(offsets: Tensor, lengths: Tensor | None, total: int) -> Tensor:
@@ -20,9 +21,10 @@ def _fake(offsets: Tensor, lengths: Tensor | None, total: int) -> Tensor:
 def _eager(offsets: Tensor, lengths: Tensor | None, total: int) -> Tensor:
     check_offsets(offsets, lengths, offsets.device)
     check_size("total", total)
-    if total > 0 and (kernels := kernels_for(offsets)):
-        return kernels.row_ids(offsets, lengths, total).long()
-    ids, inside = owners(offsets, lengths, total)
+    sequences = Sequences(offsets, lengths, total)
+    if total > 0 and (launch := launcher_for(sequences)):
+        return ROW_IDS(launch, sequences).long()
+    ids, inside = sequences.owners()
     return ids.masked_fill_(~inside, -1)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..._layout.checks import check_batch, check_indices, check_jagged, check_rank
 from ..._layout.rows import as_bits
-from ..._layout.sequences import along_rows, lengths_of, locate
+from ..._layout.sequences import Sequences, along_rows, lengths_of
 from ..library import define, is_traced
 
 BAD_WINDOW = (
@@ -51,7 +51,7 @@ def _places(
     padded: Tensor, values: Tensor, offsets: Tensor, lengths: Tensor | None, starts: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For each row of `values`: two indices into `padded`, and whether the row belongs to a sequence."""
-    ids, position, inside = locate(offsets, lengths, values.shape[0])
+    ids, position, inside = Sequences(offsets, lengths, values.shape[0]).locate()
     width = padded.shape[1]
     fits = (starts >= 0) & (starts <= width - lengths_of(offsets, lengths))
     if not fits.is_cpu:

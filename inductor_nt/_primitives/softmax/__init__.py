@@ -1,0 +1,1 @@
+from .op import softmax_gradient as softmax_gradient

@@ -1,1 +1,0 @@
-"""Segment kernels as Inductor nodes, for each back end. ``inductor_nt._segment`` explains slots, spans and tiles."""
