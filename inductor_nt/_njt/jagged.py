@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._prims_common import canonicalize_dim
 from torch.nested._internal.nested_tensor import NestedTensor, _nt_view_dummy
 
+from .. import _primitives
 from .._layout import sequences
 
 
@@ -89,7 +90,7 @@ class Jagged(NamedTuple):
 
     def filled(self, fill: float = 0) -> Tensor:
         """The values, with `fill` in the rows outside every sequence."""
-        return sequences.fill_outside(self.values, self.offsets, self.lengths, fill)
+        return _primitives.fill_outside(self.values, self.offsets, self.lengths, fill)
 
     def map_with_weights(self, dense: Callable[[Tensor], Tensor]) -> Tensor:
         """Apply a dense op that has weights. A NaN in a hole, going in or coming back, would reach their gradient."""
