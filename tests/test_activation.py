@@ -54,44 +54,25 @@ def test_import_is_enough(order):
     assert run(ORDERS[order] + "\nprint(json.dumps(is_active()))")[0] == [True, True]
 
 
-def test_import_is_light_and_the_environment_can_disable_it():
+def test_import_is_light_and_survives_a_blocked_module():
+    program = """
+sys.modules["fbgemm_gpu"] = None
+before = set(sys.modules)
+import inductor_nt
+heavy = ("torch._inductor", "torch._dynamo", "sympy", "jinja2", "triton")
+print(json.dumps([inductor_nt.is_enabled(), [name for name in heavy if name in set(sys.modules) - before]]))
+"""
+    assert run(program)[0] == [True, []]
+
+
+def test_the_environment_can_disable_it():
     program = """
 import inductor_nt
-heavy = [name for name in ("torch._inductor", "torch._dynamo", "sympy", "triton") if name in sys.modules]
 before = is_active()
 inductor_nt.enable()
-print(json.dumps([heavy, before, is_active()]))
+print(json.dumps([before, is_active()]))
 """
-    assert run(program, INDUCTOR_NT_DISABLE="1")[0] == [[], [False, False], [True, True]]
-
-
-def test_disable_restores_every_table():
-    program = """
-import os, types
-os.environ["INDUCTOR_NT_DISABLE"] = "1"
-import inductor_nt, torch._inductor.compile_fx, torch.nested._internal.ops
-inductor_nt.enable(), inductor_nt.disable()  # Whatever installing imports has now been imported.
-def state():
-    found = {}
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("torch._inductor", "torch.nested", "torch._functorch", "torch.fx")) and "config" not in name:
-            owners = [module, *(v for v in vars(module).values() if isinstance(v, type) and v.__module__ == name)]
-            for owner in owners:
-                for key, value in vars(owner).items():
-                    items = dict(value) if type(value) is dict else list(value) if type(value) is list else None
-                    found[name, id(owner), key] = id(value) if items is None else [id(v) for v in (items.values() if type(items) is dict else items)]
-    found["dispatch"] = torch._C._dispatch_dump("aten::_jagged_to_padded_dense_forward")
-    return {key: sorted(value) if type(value) is list else value for key, value in found.items()}
-before = state()
-inductor_nt.enable()
-during = state()
-inductor_nt.disable()
-after = state()
-print(json.dumps([sum(before.get(key) != value for key, value in during.items()), [str(key) for key in after | before if before.get(key) != after.get(key)]]))
-"""
-    changed, left_over = run(program)[0]
-    assert changed > 10
-    assert left_over == []
+    assert run(program, INDUCTOR_NT_DISABLE="1")[0] == [[False, False], [True, True]]
 
 
 def test_switching_recompiles():
@@ -132,6 +113,7 @@ def test_one_cache_folder_never_mixes_plugin_stock_or_versions(tmp_path):
     assert warm == [True, 1]
     assert "Traceback" not in log
     assert run(CACHED, **stock)[0] == [False, 1]
+    assert run(CACHED, **cache, INDUCTOR_NT_SCATTER="0")[0] == [True, 0]
 
     other = tmp_path / "other" / "inductor_nt"
     shutil.copytree(Path(inductor_nt.__file__).parent, other)

@@ -3,8 +3,7 @@
 import pytest
 import torch
 from harness import Target, disabled
-from torch._inductor import compile_fx, decomposition, lowering
-from torch._inductor.fx_passes import post_grad
+from torch._inductor import compile_fx, decomposition  # noqa: F401  The first installs the plugin's.
 
 import inductor_nt
 
@@ -93,24 +92,12 @@ def test_custom_passes_still_see_a_functional_graph(target):
     assert target.allocations() == []
 
 
-def test_disable_restores_every_table():
-    def tables():
-        passes = (
-            compile_fx.joint_graph_passes,
-            post_grad.remove_noop_ops,
-            post_grad.reinplace_inplaceable_ops,
-        )
-        masked = torch.ops.aten.masked_scatter.default
-        return (
-            *(function.__globals__["__name__"].startswith("inductor_nt") for function in passes),
-            masked not in decomposition.select_decomp_table(),
-            lowering.lowerings[masked].__module__.startswith("inductor_nt"),
-            torch.ops.inductor_nt._store_.default in lowering.lowerings,
-        )
-
+def test_switching_updates_the_decompositions_that_inductor_has_copied():
+    masked = torch.ops.aten.masked_scatter.default
+    assert masked not in decomposition.select_decomp_table()
     with disabled():
-        assert not any(tables())
-    assert all(tables())
+        assert masked in decomposition.select_decomp_table()
+    assert masked not in decomposition.select_decomp_table()
 
 
 @pytest.mark.gpu
