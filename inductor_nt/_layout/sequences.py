@@ -89,5 +89,8 @@ def along_rows(column: Tensor, like: Tensor) -> Tensor:
 
 
 def read_size(scalar: Tensor) -> int:
-    """Bring a size to the host. This syncs, so it is only for sizes that the user asked for."""
-    return scalar.item()  # type: ignore[return-value]
+    """Bring a size to the host. This syncs, so it is only for sizes that the user asked for.
+
+    Bad offsets give 0, and are reported by the op that reads them.
+    """
+    return scalar.clamp(min=0).item()  # type: ignore[return-value]
