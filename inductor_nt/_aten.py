@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ._layout.sequences import read_size
-from ._plugin.patches import Patches
 from ._primitives.padding.op import from_padded, to_padded
 
 
@@ -41,12 +40,3 @@ CONVERSIONS: dict[Any, Callable[..., Tensor]] = {
     torch.ops.aten._jagged_to_padded_dense_forward.default: jagged_to_padded,
     torch.ops.aten._padded_dense_to_jagged_forward.default: padded_to_jagged,
 }
-
-
-def install(patches: Patches) -> None:
-    library = torch.library.Library("aten", "IMPL")
-    patches.on_undo(library._destroy)
-    # The per-device keys are free. The plain Autograd key holds ATen's "not implemented" kernel.
-    for op, composite in CONVERSIONS.items():
-        for device in ("CPU", "CUDA", "XPU", "MPS"):
-            library.impl(op, composite, "Autograd" + device)

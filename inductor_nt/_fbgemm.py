@@ -7,14 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
-from torch._C import DispatchKey
 
 from . import _primitives
 from ._aten import jagged_to_padded, padded_to_jagged
 from ._layout.sequences import lengths_of
-from ._plugin.patches import Patches
 
 Offsets = Sequence[Tensor]
 
@@ -74,7 +71,7 @@ def _vec_mul(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> Tensor:
     return _primitives.segment_reduce(products, a_offsets, lengths, "sum", v.dtype).flatten(0, 1)
 
 
-_OPS = {
+OPS = {
     "jagged_to_padded_dense": jagged_to_padded,
     "dense_to_jagged": _dense_to_jagged,
     "jagged_1d_to_dense": _1d_to_dense,
@@ -88,16 +85,3 @@ _OPS = {
     "jagged_jagged_bmm": _jagged_bmm,
     "batched_dense_vec_jagged_2d_mul": _vec_mul,
 }
-
-# Only the Python dispatcher reads these, and only tracing uses it. The last key serves inference mode.
-_KEYS = (DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA, DispatchKey.CompositeImplicitAutograd)
-
-
-def install(patches: Patches) -> None:
-    for name, composite in _OPS.items():
-        with patches.feature(f"fbgemm.{name}"):
-            op = getattr(torch.ops.fbgemm, name).default
-            patches.on_undo(op._dispatch_cache.clear)
-            for key in _KEYS:
-                patches.set_item(op.py_kernels, key, composite)
-            op._dispatch_cache.clear()

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch._C import DispatchKey
 
-from .._fbgemm import _OPS as OPS
+from .._fbgemm import OPS
 from .._plugin.patches import Patch
 from .._plugin.undo import UndoLog
 
