@@ -1,0 +1,55 @@
+"""What one program of a kernel may use, on each kind of GPU. Plans choose their tilings from this table."""
+
+from __future__ import annotations
+
+import functools
+from typing import Literal, NamedTuple
+
+import torch
+
+KB = 1024
+
+
+class Limits(NamedTuple):
+    vendor: Literal["nvidia", "amd", "intel"]
+    shared_bytes: int  # Of one program. A kernel that needs more does not launch.
+    register_bytes: int  # Of one warp, over all its lanes. A kernel that needs more spills.
+
+
+# By the names that the vendors' compilers use.
+LIMITS = {
+    "sm_75": Limits("nvidia", 64 * KB, 32 * KB),
+    "sm_80": Limits("nvidia", 163 * KB, 32 * KB),
+    "sm_86": Limits("nvidia", 99 * KB, 32 * KB),
+    "sm_90": Limits("nvidia", 227 * KB, 32 * KB),
+    "sm_100": Limits("nvidia", 227 * KB, 32 * KB),
+    "sm_120": Limits("nvidia", 99 * KB, 32 * KB),
+    "gfx942": Limits("amd", 64 * KB, 128 * KB),
+    "pvc": Limits("intel", 128 * KB, 16 * KB),  # Max
+    "bmg": Limits("intel", 128 * KB, 16 * KB),  # Arc B
+    "dg2": Limits("intel", 64 * KB, 8 * KB),  # Arc A
+}
+
+
+def limits_of(device: torch.device) -> Limits:
+    """Call it as ``limits.limits_of``, and cache nothing by device: ``make devices`` replaces this function."""
+    return LIMITS[_nearest(device)]
+
+
+@functools.cache
+def _nearest(device: torch.device) -> str:
+    """The device's own row, or one that asks no more of it."""
+    if device.type == "xpu":
+        # The generations with narrow registers are those that have sub-groups of 8.
+        sizes = getattr(torch.xpu.get_device_properties(device), "sub_group_sizes", [16])
+        return "dg2" if 8 in sizes else "bmg"
+    if device.type != "cuda":  # Triton's interpreter.
+        return "sm_90"
+    if torch.version.hip is not None:
+        return "gfx942"
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        return "sm_75"
+    if major in (9, 10):
+        return f"sm_{major}0"
+    return "sm_120" if major > 10 else "sm_80" if minor == 0 else "sm_86"
