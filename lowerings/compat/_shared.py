@@ -6,13 +6,14 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch._inductor.virtualized import V
 from torch.fx import Graph
 
 from inductor_nt._plugin.changes import Change
 from inductor_nt._plugin.undo import UndoLog
+
+from ..ir.cache import per_graph
 
 LOWERING_TABLE = "torch._inductor.lowering.lowerings"
 DECOMPOSITION_TABLE = "torch._inductor.decomposition.decompositions"
@@ -32,8 +33,6 @@ _LOOK_UPS = {
     owner: re.compile(rf"{re.escape(spelling)}\.(?<![\w.]{re.escape(spelling)}\.)(\w+)")
     for spelling, owner in _OWNERS.items()
 }
-
-_has_our_op: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
 def read_by(*patterns: str) -> list[str]:
@@ -67,6 +66,7 @@ def has_our_op(graph: Graph) -> bool:
 
 def is_lowering_our_op() -> bool:
     """`has_our_op` for the graph being lowered, which no longer changes."""
-    if V.graph not in _has_our_op:
-        _has_our_op[V.graph] = has_our_op(V.graph.graph)
-    return _has_our_op[V.graph]
+    known = per_graph("has our op")
+    if not known:
+        known[None] = has_our_op(V.graph.graph)
+    return bool(known[None])

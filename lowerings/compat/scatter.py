@@ -79,9 +79,10 @@ def _is_repaired() -> bool:
 def _may_read_inside_write(
     stock: Callable[..., bool], scheduler: Any, order: Any, reader: Any, writer: Any
 ) -> bool:
-    """A kernel that overwrites a buffer may read only the element that it replaces.
+    """A kernel that overwrites a buffer may read only the element that it replaces. Stock misses two cases.
 
-    Each write renames the buffer, and stock looks for reads under the first name alone.
+    Each write renames the buffer, and up to 2.15 it looks for reads under the first name alone. And it answers for
+    the loops as they stand, but swaps them later if the writer reads the reader's result transposed.
     """
     if not stock(scheduler, order, reader, writer):
         return False
@@ -89,11 +90,16 @@ def _may_read_inside_write(
         return True
     first_name = scheduler.mutation_real_name
     write = next(access for access in writer.read_writes.writes if access.name == order.mutating_buf)
-    return all(
-        isinstance(read, MemoryDep) and (read.index, read.size) == (write.index, write.size)
-        for read in reader.read_writes.reads
-        if first_name.get(read.name) == first_name[write.name]
-    )
+    old = [read for read in reader.read_writes.reads if first_name.get(read.name) == first_name[write.name]]
+    results = {access.name: access for access in reader.read_writes.writes if isinstance(access, MemoryDep)}
+    handed_on = [
+        read for read in writer.read_writes.reads if isinstance(read, MemoryDep) and read.name in results
+    ]
+    return all(_in_step(read, write) for read in old) and all(_in_step(r, results[r.name]) for r in handed_on)
+
+
+def _in_step(read: Any, write: Any) -> bool:
+    return isinstance(read, MemoryDep) and (read.index, read.size) == (write.index, write.size)
 
 
 def _dims_to_tile(
@@ -143,7 +149,7 @@ _PATCHES = [
     Patch(
         "torch._inductor.scheduler.Scheduler.fusable_weak_dep",
         wrap(_may_read_inside_write),
-        "From a tensor's second write on, a kernel can read elements that it is overwriting.",
+        "A kernel can read elements that it is overwriting, as in `x.copy_(x.T + 1)`.",
         reads=[
             "torch._inductor.scheduler.Scheduler: mutation_real_name",
             "torch._inductor.scheduler.BaseSchedulerNode: read_writes",
@@ -151,7 +157,6 @@ _PATCHES = [
             "torch._inductor.dependencies.WeakDep: mutating_buf",
             "torch._inductor.dependencies.MemoryDep: name index size",
         ],
-        until="2.16",
         dense=True,
     ),
     Patch(

@@ -20,7 +20,7 @@ from ..passes.fx_nodes import VIEW_SCATTERS, aten, copy_backs, first_input, inse
 from . import ops
 from .aliases import aliases_of, reads_of, regions_written
 from .casts import keep_casts
-from .ordering import order_reads
+from .ordering import copy_overwritten_sources, order_reads
 from .outputs import views_of_written_inputs
 from .plan import IN_PLACE_FORMS, Link, chain_to, is_ours_to_rewrite, is_partial_write, is_switched_on, plan
 from .regions import Region, hint, same_shape
@@ -53,6 +53,7 @@ def write_in_place(graph: Graph, refresh: Callable[[], object]) -> None:
         return
     with enable_python_dispatcher():
         may_alias = views_of_written_inputs(graph)
+        copy_overwritten_sources(graph)
         keep_casts(graph)
         rewritten = [*_rewrite_inputs(graph), *_rewrite_buffers(graph)]
         if not rewritten:

@@ -9,11 +9,11 @@ from __future__ import annotations
 import operator
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from inductor_nt._primitives.windows.op import read_padded
 
-from ..passes.fx_nodes import VIEW_SCATTERS, aten, first_input, insert, viewed
+from ..passes.fx_nodes import VIEW_SCATTERS, aten, copy_backs, first_input, insert, viewed
 from . import ops
 from .aliases import aliases_of, operands, reads_of, regions_written
 from .regions import Region
@@ -22,6 +22,17 @@ from .regions import Region
 _ELEMENTWISE = frozenset({ops.cast, torch.ops.prims.convert_element_type.default, aten.copy.default})
 # Calls that read their first input that way.
 _OVERLAYS = frozenset({*VIEW_SCATTERS, read_padded})
+
+
+def copy_overwritten_sources(graph: Graph) -> None:
+    """After ``a.copy_(b); b.mul_(2)``, Inductor drops the copy as redundant and updates `a` from the new `b`."""
+    copies, overwritten = sorted(copy_backs(graph)), set()
+    for copy in copies:
+        destination, source = copy.args[:2]
+        overwritten.add(destination)
+        if isinstance(source, Node) and source is not destination and viewed(source) in overwritten:
+            _hoist(source, copies[0])
+            copy.update_arg(1, insert(copies[0], aten.clone.default, source))
 
 
 def order_reads(root: Node, writes: list[Node], may_alias: set[int]) -> None:

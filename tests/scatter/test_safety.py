@@ -29,6 +29,10 @@ def transpose_a_block(x, s):
     x[:8, :8] = x[:8, :8].t() + 1
 
 
+def transpose_a_block_first(x, s):
+    x[:8, :8] = x[:8, :8].t() + 1
+
+
 def swap_rows(x, s):
     x[0], x[1] = x[1].clone(), x[0].clone()
 
@@ -120,6 +124,7 @@ HAZARDS = [
     shift,
     shift_after_a_write,
     transpose_a_block,
+    transpose_a_block_first,
     swap_rows,
     centre,
     old_value_read_later,
@@ -162,6 +167,48 @@ def test_inputs_that_alias(target):
         {"halves": (write_both, x[:4], x[4:], s), "the old value": (exchange, data(9, 40), data(9, 40), s)},
     ):
         check_all(target, cases)
+
+
+def test_an_input_that_is_copied_and_then_overwritten(target):
+    def slices(a, b):
+        a[0:, :] = b[0:, :]
+        b.mul_(2)
+
+    def swap(a, b):
+        old = a.clone()
+        a.copy_(b)
+        b.copy_(old)
+
+    def through_a_view(a, b):
+        a.copy_(b.t().clone())
+        b.zero_()
+
+    def times_one(a, b):
+        a.copy_(b * 1)
+        b[1] = 0
+
+    def own_transpose(a, b):
+        a.copy_(a.t().clone())
+
+    def own_transpose_plus_one(a, b):
+        a.copy_(a.t() + 1)
+
+    def in_order(function, step):
+        """Inputs are updated in the order in which the graph first uses them."""
+
+        def run(a, b):
+            first = (a, b)[::step][0] + 1
+            function(a, b)
+            return first
+
+        return run
+
+    cases = {
+        f"{function.__name__} {step}": (in_order(function, step), data(9, 9), data(9, 9))
+        for function in (slices, swap, through_a_view, times_one, own_transpose, own_transpose_plus_one)
+        for step in (1, -1)
+    }
+    check_all(target, cases)
 
 
 def test_returning_the_destination_copies_nothing(target):
