@@ -13,7 +13,7 @@ PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal
 
 # Every op and every back end.
 test: $(VENV)/.dev
-	$(PYTEST) -m "not full" $(ARGS)
+	$(PYTEST) --quick $(ARGS)
 
 # Every combination of them.
 test-all: $(VENV)/.dev

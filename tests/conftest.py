@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import sys
 
@@ -8,14 +9,14 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 import pytest
 import torch
 from filelock import FileLock
-from harness import TARGETS, Target, is_present
-from harness.cache import ROOT
+from harness import TARGETS, Target, cache, is_present
 
 collect_ignore = [] if sys.platform == "linux" else ["test_harness.py"]  # It imports Triton.
 
 
 def pytest_addoption(parser):
     parser.addoption("--targets", default=",".join(TARGETS), help="the back ends to test, such as cpu,cuda")
+    parser.addoption("--quick", action="store_true", help="the tests of `make test`, with cheaper builds")
 
 
 def pytest_configure(config):
@@ -23,6 +24,10 @@ def pytest_configure(config):
         "markers", "targets(*names): the only values of `target` or `device` for this test"
     )
     config.addinivalue_line("markers", "full: run by `make test-all`, but not by `make test`")
+    config.addinivalue_line("markers", "quick(*names): the values of `target` that `make test` takes")
+    # pytest adds a handler to each logger that does not propagate, and torch then prints every graph for this one.
+    logging.getLogger("torch.__trace").propagate = True
+    cache.QUICK = config.getoption("quick")
     if unknown := set(config.getoption("targets").split(",")) - set(TARGETS):
         raise pytest.UsageError(f"--targets takes {', '.join(TARGETS)}, not {', '.join(sorted(unknown))}")
 
@@ -36,11 +41,25 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", [name for name in names if is_present(name)], indirect=True)
 
 
+def is_quick(item, target):
+    if item.get_closest_marker("full"):
+        return False
+    if target is None or (target != "cpu" and is_present(target)):
+        return True
+    if marker := item.get_closest_marker("quick"):
+        return target in marker.args
+    # XPU gets the Triton code of CUDA.
+    marker = item.get_closest_marker("targets")
+    return target != "xpu" or bool(marker and "cuda" not in marker.args)
+
+
 def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("targets").split(",")
 
     def is_chosen(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if cache.QUICK and not is_quick(item, parameters.get("target")):
+            return False
         return all(parameters[name] in chosen for name in ("target", "device") if name in parameters)
 
     config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
@@ -56,6 +75,16 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not is_present("cuda"):
         pytest.skip("needs a real CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def batched_builds():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if cache.QUICK:
+            from harness import cpp_batches
+
+            cpp_batches.install(monkeypatch)
+        yield
 
 
 @pytest.fixture
@@ -74,7 +103,7 @@ def device(request):
 @pytest.fixture
 def whole_gpu():
     """For tests that take tens of gigabytes: one worker at a time, which then hands the memory back."""
-    with FileLock(ROOT / "whole_gpu.lock"):
+    with FileLock(cache.ROOT / "whole_gpu.lock"):
         yield
         gc.collect()
         torch.cuda.empty_cache()

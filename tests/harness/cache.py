@@ -16,6 +16,7 @@ from .errors import Rejected
 
 ROOT = Path(tempfile.gettempdir()) / f"inductor_nt_harness_{getpass.getuser()}" / torch.__version__
 TORCH = Path(torch.__file__).parent
+QUICK = False  # Set by `pytest --quick`, which builds less.
 
 
 def digest(*parts):

@@ -25,6 +25,18 @@ def _with_helpers(function):
     return function.src + "".join(map(_with_helpers, helpers))
 
 
+class _WellTyped(Exception):
+    pass
+
+
+class _FrontEndOnly(ASTSource):
+    """Stops the compiler once it has checked the kernel's types and shapes, which is the quick part."""
+
+    def make_ir(self, *args, **kwargs):
+        super().make_ir(*args, **kwargs)
+        raise _WellTyped
+
+
 class Kernel:
     """Stands where the wrapper expects Inductor's autotuner."""
 
@@ -48,7 +60,7 @@ class Kernel:
         if device == "cuda":
             settings = repr((launch["triton_meta"], self.config, self.options))
             key = cache.digest(function.cache_key, settings, triton.__version__)
-            cache.built(f"sm90/{key}.ptx", self._compile_for_sm90)
+            cache.built(f"sm90/{key}.{'typed' if cache.QUICK else 'ptx'}", self._compile_for_sm90)
         else:
             self._check_for_xpu()
 
@@ -67,12 +79,14 @@ class Kernel:
             block: 128 if self.blocks == ["XBLOCK"] and "R0_" not in self.function.src else 8
             for block in self.blocks
         }
-        source = ASTSource(
+        source = (_FrontEndOnly if cache.QUICK else ASTSource)(
             self.function, self.signature, {**meta["constants"], **self.config, **blocks}, meta["configs"][0]
         )
         options = {**self.options, "debug": True, "sanitize_overflow": False}
         try:
             compiled = triton.compile(source, target=SM90, options=options)
+        except _WellTyped:
+            return path.touch()
         except (triton.TritonError, RuntimeError) as error:
             causes = [error, error.__cause__] if error.__cause__ else [error]
             raise Rejected(
