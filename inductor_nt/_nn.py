@@ -7,6 +7,7 @@ sends them to a fused inference kernel that cannot take them. The other transfor
 from __future__ import annotations
 
 import functools
+import warnings
 from typing import Any, TypeVar
 
 import torch
@@ -25,8 +26,15 @@ def convert(model: M) -> M:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"inductor_nt.convert: expected a torch.nn.Module, but got {type(model).__name__}")
-    for module in model.modules():
-        if isinstance(module, tuple(_JAGGED)) and not isinstance(module, tuple(_JAGGED.values())):
+    layers = [module for module in model.modules() if isinstance(module, tuple(_JAGGED))]
+    if not layers:
+        warnings.warn(
+            f"inductor_nt.convert: {type(model).__name__} holds no attention or transformer layer of torch.nn, "
+            "so nothing was converted. For a model that takes padded input, see inductor_nt.unpad.",
+            stacklevel=2,
+        )
+    for module in layers:
+        if not isinstance(module, tuple(_JAGGED.values())):
             cls: Any = type(module)
             if parametrize.is_parametrized(module):
                 # Such a module has a class to itself, which must stay the outermost.
@@ -54,9 +62,6 @@ class MultiheadAttention(nn.MultiheadAttention):
             )
         if key_padding_mask is not None:
             raise ValueError("inductor_nt: jagged input has no padding, so leave the key padding mask out")
-        # With is_causal, the caller vouches that the mask is the causal one.
-        if attn_mask is not None and not is_causal:
-            raise ValueError("inductor_nt: the only attention mask for jagged input is is_causal=True")
         if self.bias_k is not None or self.add_zero_attn:
             raise NotImplementedError(
                 "inductor_nt: add_bias_kv and add_zero_attn do not work on jagged input"
@@ -64,10 +69,25 @@ class MultiheadAttention(nn.MultiheadAttention):
 
         q, k, v = (self._split_heads(x) for x in self._project(query, key, value))
         dropout_p = self.dropout if self.training else 0.0
-        out = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout_p, is_causal=is_causal)
+        # With is_causal, the caller vouches that the mask is the causal one. A compiled encoder finds that out
+        # from the mask's data, and then the mask will do.
+        if attn_mask is None or is_causal is True:
+            out = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout_p, is_causal=is_causal)
+        else:
+            out = F.scaled_dot_product_attention(q, k, v, self._mask(attn_mask, q.shape[0]), dropout_p)
         out = F.linear(out.transpose(1, 2).flatten(2), self.out_proj.weight, self.out_proj.bias)
         # The weights would be ragged in two dims, which an NJT cannot be.
         return (out if self._is_batch_first(query) else out.transpose(0, 1)), None
+
+    def _mask(self, mask: Tensor, batch: int) -> Tensor:
+        """Here a bool mask is true where a key is hidden, and batch and heads share a dim."""
+        if mask.dim() != 2 and (mask.dim() != 3 or mask.shape[0] != batch * self.num_heads):
+            raise ValueError(
+                f"inductor_nt: expected an attn_mask of shape (queries, keys) or ({batch * self.num_heads}, "
+                f"queries, keys), but got {tuple(mask.shape)}"
+            )
+        mask = mask.unflatten(0, (batch, self.num_heads)) if mask.dim() == 3 else mask
+        return ~mask if mask.dtype == torch.bool else mask
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         for name, x, width in (

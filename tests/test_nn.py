@@ -115,6 +115,37 @@ def test_encoder_and_decoder(device, backend, training):
         )
 
 
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32], ids=str)
+def test_encoder_with_a_mask(device, backend, dtype):
+    mask = ((torch.rand(9, 9) > 0.5).fill_diagonal_(False) if dtype == torch.bool else torch.randn(9, 9)).to(
+        device
+    )
+
+    def oracle(model, x):
+        part = mask[: len(x), : len(x)].cpu()
+        return model(x, mask=part if dtype == torch.bool else part.to(x.dtype))
+
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(**LAYER), 1)
+    check(
+        model, lambda m, x: m(x, mask=mask), [jagged(SOURCE, device=device)], oracle=oracle, backend=backend
+    )
+
+
+def test_a_mask_for_each_sequence_and_head():
+    model, x = inductor_nt.convert(nn.MultiheadAttention(WIDTH, 2)), jagged(SOURCE)
+    hidden = (torch.rand(8, 9, 9) > 0.5) & ~torch.eye(9, dtype=torch.bool)
+    for got, rows, mask in zip(model(x, x, x, attn_mask=hidden)[0].unbind(), x.unbind(), hidden.split(2)):
+        assert_close(got, model(rows, rows, rows, attn_mask=mask[:, : len(rows), : len(rows)])[0])
+
+
+@pytest.mark.filterwarnings("error:inductor_nt.convert")
+def test_nothing_to_convert_warns():
+    with pytest.warns(UserWarning, match="nothing was converted"):
+        inductor_nt.convert(nn.Linear(2, 2))
+    inductor_nt.convert(inductor_nt.convert(nn.MultiheadAttention(WIDTH, 2)))
+
+
 def test_holes():
     model = inductor_nt.convert(nn.TransformerEncoderLayer(**LAYER))
     padded = torch.randn(3, 6, WIDTH, requires_grad=True)
@@ -185,8 +216,8 @@ def test_bad_input():
     model, x = inductor_nt.convert(nn.MultiheadAttention(WIDTH, 2)), jagged(SOURCE)
     with pytest.raises(ValueError, match="has no padding"):
         model(x, x, x, key_padding_mask=torch.zeros(4, 9, dtype=torch.bool))
-    with pytest.raises(ValueError, match="is_causal=True"):
-        model(x, x, x, attn_mask=future(9, 9))
+    with pytest.raises(ValueError, match=r"attn_mask of shape \(queries, keys\) or \(8, "):
+        model(x, x, x, attn_mask=future(9, 9).expand(4, 9, 9))
     with pytest.raises(ValueError, match=r"expected key of shape \(B, j, 16\)"):
         model(x, jagged(SOURCE, 8), x)
     with pytest.raises(NotImplementedError, match="add_bias_kv"):

@@ -4,6 +4,7 @@
 FILES = {
     "aten": "torch.nested",
     "njt": "torch.nested._internal.ops",
+    "causal_bias": "torch.nn.attention.bias",
     "flops": "torch.utils.flop_counter",
     "fbgemm": "fbgemm_gpu",
     "ddp": "torch._dynamo.backends.distributed",

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._primitives.attention import attention
+from .._primitives.attention.function import attention, without_causal_bias
 from .dispatch import decline, overrides
 from .jagged import Jagged, is_njt
 from .operands import rows_of, same_rows
+
+_WRONG_DIM = "the ragged dim is not the one attended over; transpose it to (B, heads, j, D)"
 
 
 @overrides("scaled_dot_product_attention")
@@ -25,22 +27,32 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    nested: list[Any] = [x for x in (query, key, value) if is_njt(x)]
-    if any(x._ragged_idx != x.dim() - 2 for x in nested):
-        return decline("scaled_dot_product_attention", "the ragged dim is not the one attended over")
-    if attn_mask is not None:
-        raise ValueError(
-            "inductor_nt: attention on jagged tensors takes no attn_mask; "
-            "there is no padding to hide, and is_causal=True hides the future"
-        )
-    _check_shapes(query, key, value, enable_gqa)
+    if not _attends_over_the_ragged_dim(query, key, value):
+        return decline("scaled_dot_product_attention", _WRONG_DIM)
+    attn_mask, is_causal, align = without_causal_bias(attn_mask, is_causal, "start")
+    options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "align": align}
+    return attend(query, key, value, attn_mask, enable_gqa, **options)
 
-    batch = nested[0].shape[0]
+
+def _attends_over_the_ragged_dim(*inputs: Any) -> bool:
+    return all(x._ragged_idx == x.dim() - 2 for x in inputs if is_njt(x))
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, enable_gqa: bool, **options: Any
+) -> Any:
+    """`options` are those of ``ops.attention``."""
+    if not _attends_over_the_ragged_dim(query, key, value):
+        raise ValueError(f"inductor_nt.attention: {_WRONG_DIM}")
+    _check_shapes(query, key, value, enable_gqa)
+    batch = (query if is_njt(query) else key).shape[0]
     q, k = _as_jagged(query, batch), _as_jagged(key, batch)
     v = rows_of(value, key, k) if is_njt(value) else _as_jagged(value, batch).values
     heads, inputs = _one_head_dim(q.values, k.values, v)
+    if attn_mask is not None:
+        options["attn_mask"] = _mask_with_one_head_dim(attn_mask, heads)
     is_self = is_njt(query) and is_njt(key) and same_rows(query, key)
-    out = attention(
+    results = attention(
         *inputs,
         q.offsets,
         lengths=q.lengths,
@@ -48,12 +60,32 @@ def scaled_dot_product_attention(
         key_offsets=None if is_self else k.offsets,
         key_lengths=None if is_self else k.lengths,
         key_max_seqlen=k.max_seqlen,
-        dropout_p=dropout_p,
-        is_causal=is_causal,
-        scale=scale,
+        **options,
     )
-    out = out.view(out.shape[0], *heads, out.shape[2])
-    return q.wrap(out) if is_njt(query) else out.unflatten(0, (batch, query.shape[-2])).movedim(1, -2)
+
+    def like_query(x: Tensor) -> Tensor:
+        x = x.view(x.shape[0], *heads, *x.shape[2:])
+        if is_njt(query):
+            return q.wrap(x)
+        return x.unflatten(0, (batch, query.shape[-2])).movedim(1, len(heads) + 1)
+
+    if options.get("return_lse"):
+        return like_query(results[0]), like_query(results[1].contiguous())
+    return like_query(results)
+
+
+def _mask_with_one_head_dim(mask: Tensor, heads: list[int]) -> Tensor:
+    rank = len(heads) + 3
+    if mask.layout != torch.strided or rank == 4:
+        return mask
+    if mask.dim() > rank:
+        raise ValueError(
+            f"inductor_nt: expected an attn_mask with at most {rank} dims, but got shape {tuple(mask.shape)}"
+        )
+    mask = mask[(None,) * (rank - mask.dim())]
+    if all(size == 1 for size in mask.shape[1:-2]):
+        return mask.reshape(mask.shape[0], 1, *mask.shape[-2:])
+    return mask.expand(-1, *heads, -1, -1).flatten(1, -3)
 
 
 def _check_shapes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:

@@ -309,7 +309,7 @@ def test_bad_input():
     x, narrow, three = (Batch(SOME, *shape).input for shape in [(2, 8), (2, 4), (3, 8)])
     fewer, flat = Batch(Layout([3, 2]), 2, 8).input, Batch(SOME, 8).input
     for inputs, options, error, message in [
-        ((x, x, x), {"attn_mask": torch.ones(7, 7)}, ValueError, "takes no attn_mask"),
+        ((x, x, x), {"attn_mask": torch.ones(1, 1, 1, 7, 7)}, ValueError, "attn_mask that broadcasts"),
         ((x, narrow, narrow), {}, ValueError, "query and key of the same width"),
         ((x, three, three), {}, ValueError, "equal numbers of heads"),
         ((three, x, x), {"enable_gqa": True}, ValueError, "divide the number of query heads"),

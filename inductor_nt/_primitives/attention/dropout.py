@@ -2,7 +2,7 @@
 
 The choice is a hash of (seed, head, row of the query, position of the key in its sequence). So the
 primitive is a pure function, its backward needs no stored mask, and every back end drops the same weights,
-whatever its tiles. The Triton and Metal kernels repeat `_mix` and `weights`.
+whatever its tiles. The kernels repeat `_mix` and `weights`.
 """
 
 from __future__ import annotations
@@ -22,16 +22,26 @@ def threshold(dropout_p: float) -> int:
     return round(dropout_p * LEVELS)
 
 
+def gain(dropout_p: float) -> float:
+    """The factor on the weights that are kept."""
+    return LEVELS / max(LEVELS - threshold(dropout_p), 1)
+
+
 def weights(
-    seed: Tensor, dropout_p: float, rows: Tensor, heads: int, keys: int, dtype: torch.dtype
+    seed: Tensor,
+    dropout_p: float,
+    rows: Tensor,
+    heads: int,
+    keys: int,
+    dtype: torch.dtype,
+    first_key: int = 0,
 ) -> Tensor:
     """0 or 1 / (1 - p) for each (sequence, head, query, key), given `rows` for each (sequence, query)."""
     head = torch.arange(heads, dtype=torch.int32, device=seed.device)[:, None]
-    position = torch.arange(keys, dtype=torch.int32, device=seed.device)
+    position = torch.arange(first_key, keys, dtype=torch.int32, device=seed.device)
     stream = _mix((_mix(rows.int()[:, None] ^ seed[0]) + head) ^ seed[1])
     bits = _mix(stream[..., None] ^ (position * 0x3C6EF35F))
-    lowest = threshold(dropout_p)
-    return (_shift(bits, 8) >= lowest).to(dtype).mul_(LEVELS / max(LEVELS - lowest, 1))
+    return (_shift(bits, 8) >= threshold(dropout_p)).to(dtype).mul_(gain(dropout_p))
 
 
 def _mix(x: Tensor) -> Tensor:
