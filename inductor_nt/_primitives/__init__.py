@@ -7,6 +7,8 @@ Unused rows, which lie outside every sequence, are never read, are written as ze
 """
 
 from .cumsum.op import segment_cumsum
+from .gather.op import gather_rows
+from .guards.op import checked_lengths, require
 from .matmul.op import contract, matmul
 from .padding.op import from_padded, to_padded
 from .reduce.op import broadcast, segment_reduce, segment_ties
@@ -16,13 +18,16 @@ from .softmax.op import segment_softmax, softmax_gradient
 
 __all__ = [
     "broadcast",
+    "checked_lengths",
     "contract",
     "fill_outside",
     "from_padded",
+    "gather_rows",
     "inside",
     "matmul",
     "positions",
     "repack",
+    "require",
     "row_ids",
     "segment_cumsum",
     "segment_reduce",

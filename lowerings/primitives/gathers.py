@@ -1,12 +1,33 @@
-"""Row ids, broadcast and repack, as Pointwise IR."""
+"""Moves of rows, and the checks that go with them, as Pointwise IR."""
 
 from __future__ import annotations
 
+import math
+
 import torch
+from torch._inductor import lowering
 from torch._inductor.virtualized import ops
 
-from ..ir.builder import Index, Node, Size, Value, as_index, cast, full, is_empty, load_if, pointwise, scalar
+from inductor_nt import _primitives
+from inductor_nt._kernels.launch import Decline
+
+from ..ir.builder import (
+    Index,
+    Node,
+    Size,
+    Value,
+    as_index,
+    cast,
+    full,
+    is_empty,
+    load_if,
+    pointwise,
+    scalar,
+    typical,
+)
 from ..ir.sequences import GraphSequences
+
+aten = torch.ops.aten
 
 
 def row_ids(offsets: Node, lengths: Node | None, total: Size) -> Node:
@@ -52,3 +73,60 @@ def repack(values: Node, source: Node, target: Node, lengths: Node, total: Size,
         return load_if(ops.logical_and(inside, within), lambda: load([at, *rest]), 0, values.get_dtype())
 
     return pointwise(values, size, body)
+
+
+def gather_rows(values: Node, rows: Node, distinct: bool) -> Node:
+    (total, *trailing), rank = values.get_size(), len(rows.get_size())
+    size = [*rows.get_size(), *trailing]
+    if is_empty(total, *size):
+        return full(values, size, 0)
+    if typical(math.prod(trailing)) > 1:
+        rows.realize()  # Or each element would work out its row's number, through several dependent loads.
+    if rank > 1 or not distinct:
+        values.realize_hint()  # Or it would be computed again for every repeat.
+    number, load = rows.make_loader(), values.make_loader()
+
+    def body(index: Index) -> Value:
+        row = ops.to_dtype(number(index[:rank]), torch.int64)
+        found, at = ops.logical_and(ops.ge(row, scalar(0)), ops.lt(row, scalar(total))), as_index(row, total)
+        return load_if(found, lambda: load([at, *index[rank:]]), 0, values.get_dtype())
+
+    return pointwise(values, size, body)
+
+
+def checked_lengths(offsets: Node, lengths: Node | None, total: Size) -> Node:
+    sequences = GraphSequences(offsets, lengths, total)
+    if is_empty(sequences.batch):
+        return full(offsets, [0], 0, torch.int64)
+    bounds = sequences.checked_bounds()
+
+    def body(index: Index) -> Value:
+        start, end = bounds(index[0])
+        return ops.sub(end, start)
+
+    result = pointwise(offsets, [sequences.batch], body, torch.int64)
+    result.realize()  # Or every reader would check again.
+    return result
+
+
+def require(numbers: Node, holds: Node, sequences: Node | None, error: str, message: str) -> Node:
+    if numbers.get_device().type == "cpu":
+        raise Decline("on the CPU the check runs on its own, so that its error names the sequence")
+    size = numbers.get_size()
+    if is_empty(*size):
+        return full(numbers, size, 0)
+    # Of one flag, because idle lanes of a kernel reach an assertion too.
+    failed = lowering.lowerings[aten.any.default](lowering.lowerings[aten.logical_not.default](holds))
+    lowering.lowerings[aten._assert_async.msg](lowering.lowerings[aten.logical_not.default](failed), message)
+    number, passed, dtype = numbers.make_loader(), holds.make_loader(), numbers.get_dtype()
+    return pointwise(numbers, size, lambda index: ops.where(passed(index), number(index), scalar(0, dtype)))
+
+
+LOWER = {
+    _primitives.row_ids: row_ids,
+    _primitives.broadcast: broadcast,
+    _primitives.repack: repack,
+    _primitives.gather_rows: gather_rows,
+    _primitives.checked_lengths: checked_lengths,
+    _primitives.require: require,
+}

@@ -1,0 +1,56 @@
+"""Offsets from lengths and from ids."""
+
+import pytest
+import torch
+
+from inductor_nt import ops
+
+
+def layouts(values, lengths, ascending, ids):
+    return (
+        ops.offsets_from_lengths(lengths, dtype=torch.int32),
+        ops.offsets_from_ids(ascending, 5),
+        ops.offsets_from_ids(ascending),
+        *ops.group_by(values, ids, 4),
+    )
+
+
+def assert_layouts(run, device):
+    values = torch.arange(6.0, device=device, requires_grad=True)
+    numbers = [2, 0, 3], [-1, 0, 0, 2, 2, 2], [2, 0, -1, 2, 0, 3]
+    results = run(values, *(torch.tensor(x, dtype=torch.int32, device=device) for x in numbers))
+    order = [2, 1, 4, 0, 3, 5]
+    wanted = [[0, 2, 2, 5], [1, 3, 3, 6, 6, 6], [1, 3, 3, 6], order, [1, 3, 3, 5, 6], order]
+    assert [result.tolist() for result in results] == wanted
+    assert results[0].dtype == torch.int32
+    results[3].backward(results[3].detach())
+    assert values.grad.tolist() == values.tolist()
+
+
+def test_eager(device):
+    assert_layouts(layouts, device)
+
+
+@pytest.mark.full
+def test_compiled(target):
+    assert_layouts(target.compile(layouts), target.device)
+
+
+def test_no_rows():
+    none = torch.zeros(0, dtype=torch.int64)
+    assert ops.offsets_from_ids(none).tolist() == ops.offsets_from_lengths(none).tolist() == [0]
+    assert ops.group_by(none, none, 2)[1].tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda ids: ops.offsets_from_ids(ids), "must not decrease; group_by"),
+        (lambda ids: ops.group_by(ids, ids, 2), "below the number of sequences"),
+        (lambda ids: ops.group_by(ids[1:], ids), "ids for 2 rows, but got 3"),
+        (lambda ids: ops.offsets_from_lengths(ids.float()), "int32 or int64"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
+        call(torch.tensor([0, 2, 1]))
