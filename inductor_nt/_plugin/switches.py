@@ -12,3 +12,4 @@ def _is_on(name: str, default: bool) -> bool:
 
 DISABLE = _is_on("INDUCTOR_NT_DISABLE", default=False)
 SCATTER = _is_on("INDUCTOR_NT_SCATTER", default=True)
+PLAIN = _is_on("INDUCTOR_NT_PLAIN", default=True)

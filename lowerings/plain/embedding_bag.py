@@ -1,0 +1,160 @@
+"""``F.embedding_bag``: a fold of a gather, which the fold evaluates in place.
+
+The table's gradient is the same thing transposed. Sorted by index, the entries form one sequence for each row of
+the table, and each gathers the gradient of its bag. That takes no atomics, so it is the same from run to run.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from inductor_nt import _primitives, ops
+from inductor_nt._kernels.launch import Decline
+from inductor_nt._layout.dtypes import accumulator
+from inductor_nt._layout.sequences import lengths_of
+from inductor_nt._primitives.gather.op import gather_rows, group
+from inductor_nt._primitives.guards.op import require
+
+from ..passes.fx_nodes import fake, named_arguments
+from .rewriting import FLOATS, INDICES, check_operands, inline, replace
+
+aten = torch.ops.aten
+
+_SUM, _MEAN, _MAX = range(3)
+_OF_TABLE = aten._embedding_bag_backward.default
+_OF_WEIGHTS = aten._embedding_bag_per_sample_weights_backward.default
+
+
+def rewrite(node: Node) -> None:
+    given = named_arguments(node)
+    table, indices, offsets, weights, mode = (
+        given[name] for name in ("weight", "indices", "offsets", "per_sample_weights", "mode")
+    )
+    check_operands(
+        weight=(table, FLOATS),
+        indices=(indices, INDICES),
+        offsets=(offsets, INDICES),
+        per_sample_weights=(weights, frozenset({fake(table).dtype})),
+        output=(next((user for user in node.users if user.args[1] == 0), None), FLOATS),
+    )
+    if [fake(x).dim() for x in (table, indices, offsets)] != [2, 1, 1] or mode not in (_SUM, _MEAN, _MAX):
+        raise Decline("its arguments are not those of F.embedding_bag")
+    gradients = _gradients(node)
+
+    options = {name: given[name] for name in ("padding_idx", "include_last_offset")}
+    rows, offsets, counts = inline(node, _bags, table=table, indices=indices, offsets=offsets, **options)
+    bags = {"rows": rows, "offsets": offsets}
+    if mode == _MAX:
+        result, chosen = inline(node, _largest, table=table, counts=counts, **bags)
+    else:
+        bags["counts"] = counts if mode == _MEAN else None
+        result = inline(node, _sums, table=table, weights=weights, **bags)
+    for user in list(node.users):
+        if user.args[1] == 0:
+            user.replace_all_uses_with(result)
+    for gradient in gradients:
+        grad, height = gradient.args[0], named_arguments(gradient).get("num_weights")
+        if gradient.target is _OF_WEIGHTS:
+            replace(gradient, _weights_gradient, grad=grad, table=table, rows=rows, offsets=offsets)
+        elif mode == _MAX:
+            replace(gradient, _largest_gradient, grad=grad, chosen=chosen, height=height)
+        else:
+            replace(gradient, _sums_gradient, grad=grad, weights=weights, height=height, **bags)
+
+
+def _gradients(node: Node) -> list[Node]:
+    """The nodes that read the call's other results, which we do not compute."""
+    readers = list(dict.fromkeys(x for user in node.users if user.args[1] != 0 for x in user.users))
+    if any(reader.target not in (_OF_TABLE, _OF_WEIGHTS) for reader in readers):
+        raise Decline("the program reads the results that ATen keeps for its gradient")
+    for given in (named_arguments(reader) for reader in readers if reader.target is _OF_TABLE):
+        if given["sparse"]:
+            raise Decline("its gradient is sparse")
+        if given["scale_grad_by_freq"]:
+            raise Decline("ATen's kernels for the CPU and for CUDA disagree on scale_grad_by_freq")
+    return readers
+
+
+def _bags(
+    table: Tensor, indices: Tensor, offsets: Tensor, padding_idx: int, include_last_offset: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each entry's row of the table, or -1 if it is left out; B + 1 offsets; how many entries count in each bag."""
+    total, holds = indices.shape[0], (indices >= 0) & (indices < table.shape[0])
+    is_later = torch.arange(offsets.shape[0], device=offsets.device) > 0
+    offsets = require(
+        offsets, is_later | (offsets == 0), None, "RuntimeError", "embedding_bag: offsets[0] has to be 0"
+    )
+    if not include_last_offset:
+        offsets = torch.cat([offsets.long(), offsets.new_full((1,), total, dtype=torch.int64)])
+    else:
+        inside = _primitives.inside(offsets, None, total)
+        indices, holds = torch.where(inside, indices, -1), holds | ~inside
+    message = "embedding_bag: an index is negative, or not below the number of embeddings"
+    rows = require(indices, holds, _primitives.row_ids(offsets, None, total), "RuntimeError", message)
+    if statically_known_true(table.shape[0] < 2**31):
+        rows = rows.int()  # Which halves the passes of the gradient's radix sort.
+    if statically_known_true(padding_idx < 0):
+        return rows, offsets, lengths_of(offsets, None)
+    rows = torch.where(rows == padding_idx, -1, rows)
+    return rows, offsets, _primitives.segment_reduce(rows >= 0, offsets, None, "sum", torch.int64)
+
+
+def _weighted_sums(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
+    terms, wide = gather_rows(table, rows, False), accumulator(table.dtype)
+    if weights is not None:
+        terms = terms.to(wide) * weights[:, None]
+    return _primitives.segment_reduce(terms, offsets, None, "sum", wide)
+
+
+def _sums(
+    table: Tensor, rows: Tensor, offsets: Tensor, counts: Tensor | None, weights: Tensor | None
+) -> Tensor:
+    sums = _weighted_sums(table, rows, offsets, None if weights is None else weights.masked_fill(rows < 0, 0))
+    return (sums if counts is None else sums / counts.clamp(min=1)[:, None]).to(table.dtype)
+
+
+def _sums_gradient(
+    grad: Tensor, rows: Tensor, offsets: Tensor, counts: Tensor | None, weights: Tensor | None, height: int
+) -> Tensor:
+    order, by_row = group(rows, height)
+    bags = gather_rows(_primitives.row_ids(offsets, None, rows.shape[0]), order, True)
+    shares = grad if counts is None else grad.to(accumulator(grad.dtype)) / counts.clamp(min=1)[:, None]
+    weights = None if weights is None else gather_rows(weights, order, True)
+    return _weighted_sums(shares, bags, by_row, weights).to(grad.dtype)
+
+
+def _weights_gradient(grad: Tensor, table: Tensor, rows: Tensor, offsets: Tensor) -> Tensor:
+    # Not the gather of the forward pass again: the partitioner would merge the two, and save the result.
+    embedded = torch.embedding(table, rows.clamp(min=0)).to(accumulator(grad.dtype))
+    products = embedded * _primitives.broadcast(grad, offsets, None, rows.shape[0])
+    return products.sum(1).masked_fill(rows < 0, 0).to(grad.dtype)
+
+
+def _largest(table: Tensor, rows: Tensor, offsets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """The maxima, and the row of the table that each came from, or -1.
+
+    ATen starts from a bag's first entry and moves on only to a greater one. So the first of equals wins, and a NaN
+    wins only if it comes first.
+    """
+    places = torch.arange(rows.shape[0], device=rows.device)
+    first = ops.amin(torch.where(rows >= 0, places, rows.shape[0]), offsets)
+    first_rows = torch.where(counts > 0, gather_rows(rows, first, False), -1)
+    head = gather_rows(table, first_rows, False)
+
+    entries = gather_rows(table, rows, False)
+    entries = entries.masked_fill(entries.isnan() | (rows < 0)[:, None], -math.inf)
+    peak, place = ops.amax(entries, offsets), offsets[:-1, None] + ops.argmax(entries, offsets)
+    keeps_head = (counts == 0)[:, None] | head.isnan() | (peak == -math.inf)
+    chosen = torch.where(keeps_head, first_rows[:, None], gather_rows(rows, place, False))
+    return torch.where(keeps_head, head, peak), chosen
+
+
+def _largest_gradient(grad: Tensor, chosen: Tensor, height: int) -> Tensor:
+    wide = grad.to(accumulator(grad.dtype)).masked_fill(chosen < 0, 0)
+    sums = wide.new_zeros(height, grad.shape[1]).scatter_add(0, chosen.clamp(min=0).long(), wide)
+    return sums.to(grad.dtype)
