@@ -7,11 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from . import _primitives
 from ._aten import jagged_to_padded, padded_to_jagged
-from ._layout.sequences import lengths_of
+from ._layout.sequences import lengths_of, offsets_of
+from ._ops import selection
+from ._ops.moves import require
 
 Offsets = Sequence[Tensor]
 
@@ -60,6 +63,31 @@ def _jagged_bmm(x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max_L: in
     return _primitives.contract(x_values, y_values, x_offsets, _cut(x_offsets, max_L))
 
 
+def _complete_cumsum(t_in: Tensor) -> Tensor:
+    return torch.nn.functional.pad(t_in, (1, 0)).cumsum(-1, dtype=t_in.dtype)
+
+
+def _offsets_range(offsets: Tensor, range_size: int) -> Tensor:
+    closed = torch.cat([offsets, offsets.new_full((1,), range_size)])
+    return _primitives.positions(closed, None, range_size).to(offsets.dtype)
+
+
+def _index_select(
+    values: Tensor, lengths: Tensor, indices: Tensor, num_dense_output_rows: int | None = None
+) -> list[Tensor]:
+    indices = indices.masked_fill(indices < 0, lengths.shape[0])  # An error, where ours count from the end.
+    rows, offsets = selection.index_select(values, offsets_of(lengths), indices, total=num_dense_output_rows)
+    return [rows, offsets.diff().to(lengths.dtype)]
+
+
+def _slice(x_values: Tensor, x_lengths: Tensor, start: Tensor, slice_length: int) -> tuple[Tensor, Tensor]:
+    if slice_length < 0:
+        raise ValueError(f"inductor_nt: expected a slice_length of 0 or more, but got {slice_length}")
+    start = require(start, (start >= 0) & (start <= x_lengths), "jagged_slice: start should be from 0 to len")
+    stop = start + (x_lengths - start).clamp(max=slice_length)
+    return selection.slice(x_values, offsets_of(x_lengths), start, stop)[0], stop - start
+
+
 def _vec_mul(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> Tensor:
     """(B * H, max_L) weights and (N, H * D) values -> (B * H, D) weighted sums."""
     batch, lengths = a_offsets.shape[0] - 1, _cut(a_offsets, v.shape[1])
@@ -84,4 +112,8 @@ OPS = {
     "jagged_dense_bmm": _dense_bmm,
     "jagged_jagged_bmm": _jagged_bmm,
     "batched_dense_vec_jagged_2d_mul": _vec_mul,
+    "asynchronous_complete_cumsum": _complete_cumsum,
+    "offsets_range": _offsets_range,
+    "jagged_index_select": _index_select,
+    "jagged_slice": _slice,
 }

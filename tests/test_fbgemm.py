@@ -70,6 +70,45 @@ def test_ops_fuse_and_keep_their_meaning(width, target):
     assert target.fallbacks() == []
 
 
+@pytest.mark.quick("cpu")
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_ops_on_lengths(dynamic, target):
+    if target.device.type != "cpu":
+        pytest.skip("the tests have FBGEMM's build for the CPU")
+
+    def run(rows, column, lengths, chosen, start):
+        offsets = fbgemm.asynchronous_complete_cumsum(lengths.int())
+        return [
+            *fbgemm.jagged_index_select(rows.sin(), lengths.int(), chosen),
+            *fbgemm.jagged_index_select(rows, lengths, chosen[:2].int(), 12),
+            *fbgemm.jagged_slice(column, lengths, start, 4),
+            offsets,
+            fbgemm.asynchronous_complete_cumsum(torch.stack([lengths, start])),
+            fbgemm.offsets_range(offsets[:-1], column.shape[0]),
+        ]
+
+    floats = torch.randn(N, D, requires_grad=True), torch.randn(N, requires_grad=True)
+    integers = map(torch.tensor, ([3, 0, 7, 6, 0], [3, 3, 1, 0, 3, 4, 0], [3, 0, 1, 4, 0]))
+    given = [*floats, *integers]
+    got, want = target.compile(run, dynamic=dynamic)(*given), run(*given)
+    assert_close(got, want)
+    seeds = [torch.randn_like(x) for x in want[:6:2]]
+    assert_close(*(torch.autograd.grad(results[:6:2], floats, seeds) for results in (got, want)))
+    assert not any("fbgemm" in name for name in target.fallbacks())
+
+
+def test_bad_selections_raise():
+    values, lengths = torch.ones(5), torch.tensor([2, 3])
+    select = torch.compile(lambda *x: fbgemm.jagged_index_select(*x), fullgraph=True, backend="aot_eager")
+    cut = torch.compile(lambda *x: fbgemm.jagged_slice(*x, 2), fullgraph=True, backend="aot_eager")
+    for index in (-1, 2):
+        with pytest.raises(IndexError, match="out of range"):
+            select(values[:, None], lengths, torch.tensor([index]))
+    for start in ([3, 0], [0, -1]):
+        with pytest.raises(RuntimeError, match="start should be from 0 to len"):
+            cut(values, lengths, torch.tensor(start))
+
+
 @pytest.mark.targets("cpu")
 def test_inference_mode_and_integers(target):
     with torch.inference_mode():
