@@ -1,0 +1,145 @@
+"""Code on plain tensors, compiled with the plugin, beside the ATen or FBGEMM kernel that it replaces."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import processes
+from .processes import Job, Record
+from .report import by_row, cell, markdown, time_of
+from .timing import measure
+from .workloads import WORKLOADS, Batch
+
+fbgemm = torch.ops.fbgemm
+
+TABLE_ROWS = 100_000
+_WORKLOADS = ("recsys", "many_short")
+_CONTENDERS = ("ours", "stock eager")
+
+
+class Layout:
+    """The integer operands. Each case uses a few."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.offsets, self.lengths, self.total = batch.offsets, batch.offsets.diff(), batch.total
+        with batch.device:
+            # Ids are Zipfian, in no order of popularity.
+            ranks = (TABLE_ROWS ** torch.rand(batch.total)).long() - 1
+            self.ids = torch.randperm(TABLE_ROWS)[ranks]
+            self.chosen = torch.randint(batch.size, (batch.size,))
+        self.chosen_total = int(self.lengths[self.chosen].sum())
+
+
+class Case(NamedTuple):
+    call: Callable[..., Tensor]  # Of a layout and the float operands.
+    operands: tuple[str, ...] = ()
+
+
+def _reduce(name: str, at: Layout, values: Tensor) -> Tensor:
+    return torch.segment_reduce(values, name, offsets=at.offsets)
+
+
+def _bag(mode: str, at: Layout, table: Tensor, weights: Tensor | None = None) -> Tensor:
+    return F.embedding_bag(at.ids, table, at.offsets[:-1], mode=mode, per_sample_weights=weights)
+
+
+def _repeat(at: Layout, dense: Tensor) -> Tensor:
+    return dense.repeat_interleave(at.lengths, 0, output_size=at.total)
+
+
+def _softmax(at: Layout, values: Tensor) -> Tensor:
+    """In the ops that PyG uses."""
+    weights = (values - _repeat(at, _reduce("max", at, values.detach()))).exp()
+    return weights / _repeat(at, _reduce("sum", at, weights) + 1e-16)
+
+
+CASES = {
+    "segment_reduce sum": Case(partial(_reduce, "sum"), ("values",)),
+    "segment_reduce max": Case(partial(_reduce, "max"), ("values",)),
+    "embedding_bag sum": Case(partial(_bag, "sum"), ("table",)),
+    "embedding_bag weighted": Case(partial(_bag, "sum"), ("table", "column")),
+    "embedding_bag max": Case(partial(_bag, "max"), ("table",)),
+    "repeat_interleave": Case(_repeat, ("dense",)),
+    "softmax of those": Case(_softmax, ("values",)),
+    "fbgemm asynchronous_complete_cumsum": Case(lambda at: fbgemm.asynchronous_complete_cumsum(at.lengths)),
+    "fbgemm offsets_range": Case(lambda at: fbgemm.offsets_range(at.offsets[:-1], at.total)),
+    "fbgemm jagged_index_select": Case(
+        lambda at, values: fbgemm.jagged_index_select(values, at.lengths, at.chosen, at.chosen_total)[0],
+        ("values",),
+    ),
+    "fbgemm jagged_slice": Case(
+        lambda at, column: fbgemm.jagged_slice(column, at.lengths, at.lengths // 4, 256)[0], ("column",)
+    ),
+}
+
+
+def jobs(device: torch.device) -> list[Job]:
+    has_fbgemm = device.type == "cpu" and importlib.util.find_spec("fbgemm_gpu") is not None
+    cases = [name for name in CASES if has_fbgemm or not name.startswith("fbgemm")]
+    return [Job(workload, name, who) for workload in _WORKLOADS for name in cases for who in _CONTENDERS]
+
+
+def _operands(job: Job, device: torch.device) -> tuple[Layout, list[Tensor]]:
+    batch = Batch(WORKLOADS[job.workload], device)
+    heights = {"values": batch.total, "table": TABLE_ROWS, "dense": batch.size}
+    shapes = [(heights[x], batch.width) if x in heights else (batch.total,) for x in CASES[job.case].operands]
+    return Layout(batch), [torch.randn(x, dtype=batch.dtype, device=device).requires_grad_() for x in shapes]
+
+
+def _both_passes(
+    call: Callable[..., Tensor], at: Layout, operands: list[Tensor], seed: Tensor
+) -> list[Tensor]:
+    result = call(at, *operands)
+    return [result, *(torch.autograd.grad(result, operands, seed.to(result.dtype)) if operands else ())]
+
+
+def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
+    if job.case.startswith("fbgemm"):
+        importlib.import_module("fbgemm_gpu")
+    call = eager = CASES[job.case].call
+    if job.has_plugin:
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
+        call = torch.compile(lambda *given: eager(*given), fullgraph=True, dynamic=False)
+        at, operands = _operands(job, device)
+        with torch.no_grad():
+            seed = torch.rand_like(call(at, *operands), dtype=torch.float32).bfloat16()
+        wanted = _both_passes(eager, at, [x.detach().float().requires_grad_() for x in operands], seed)
+        for got, want in zip(_both_passes(call, at, operands, seed), wanted):
+            got, want = (x.double().nan_to_num(torch.nan, neginf=0) for x in (got, want))  # Empty maxima.
+            if not (got - want).norm() <= 0.02 * want.norm():
+                raise RuntimeError(f"{job.case} differs from eager on {job.workload}")
+
+    def timer() -> Record:
+        at, operands = _operands(job, device)
+        with torch.no_grad():
+            seed = torch.ones_like(call(at, *operands))
+            record = {"forward": measure(lambda: call(at, *operands), device, seconds=0.1)}
+        if operands:
+            record["both"] = measure(lambda: _both_passes(call, at, operands, seed), device, seconds=0.1)
+        return record
+
+    return timer
+
+
+def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
+    return processes.run(_prepare, chosen, device, workers)
+
+
+def table(records: Sequence[Record]) -> str:
+    lines = []
+    for row, entries in by_row(records).items():
+        lines.append(list(row))
+        for passes in ("forward", "both"):
+            ours, theirs = (entries.get(who, {}).get(passes) for who in _CONTENDERS)
+            times = time_of(ours), time_of(theirs)
+            lines[-1] += [cell(ours), cell(theirs), f"{times[0] / times[1]:.2f}" if all(times) else ""]
+    columns = [f"{passes}, {x}" for passes in ("Forward", "Both passes") for x in ("ours", "theirs", "ratio")]
+    return "In µs:\n\n" + markdown(["Workload", "Op", *columns], lines, labels=2)
