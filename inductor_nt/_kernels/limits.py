@@ -14,11 +14,12 @@ class Limits(NamedTuple):
     vendor: Literal["nvidia", "amd", "intel"]
     shared_bytes: int  # Of one program. A kernel that needs more does not launch.
     register_bytes: int  # Of one warp, over all its lanes. A kernel that needs more spills.
+    has_matrix_units: bool = True  # That Triton uses, for 16-bit floats.
 
 
 # By the names that the vendors' compilers use.
 LIMITS = {
-    "sm_75": Limits("nvidia", 64 * KB, 32 * KB),
+    "sm_75": Limits("nvidia", 64 * KB, 32 * KB, has_matrix_units=False),
     "sm_80": Limits("nvidia", 163 * KB, 32 * KB),
     "sm_86": Limits("nvidia", 99 * KB, 32 * KB),
     "sm_90": Limits("nvidia", 227 * KB, 32 * KB),
