@@ -38,8 +38,12 @@ def jobs(device: torch.device) -> list[Job]:
     ]
 
 
+def environment(device: torch.device) -> dict[str, str]:
+    return {"GLIBC_TUNABLES": _KEEP_MEMORY} if device.type == "cpu" else {}
+
+
 def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
-    with patch.dict(os.environ, {"GLIBC_TUNABLES": _KEEP_MEMORY} if device.type == "cpu" else {}):
+    with patch.dict(os.environ, environment(device)):
         records = processes.run(prepare, chosen, device, workers)
     bandwidth = copy_bandwidth(device)
     for entry in (

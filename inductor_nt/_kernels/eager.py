@@ -134,7 +134,7 @@ def prepare(kernel: Kernel) -> Call:
     signature = Signature(
         kernel.template,
         tuple([x.dtype for x in layout]),
-        tuple([(name, x.dtype) for name, x in kernel.outputs.items()]),
+        tuple([(name, x.dtype) for name, x in (*kernel.outputs.items(), *kernel.updates.items())]),
         tuple([(name, x.dtype, x.dim()) for name, x in tensors.items()]),
         tuple([name for name, x in kernel.buffers.items() if x is None]),
         tuple(kernel.scalars),
@@ -142,4 +142,4 @@ def prepare(kernel: Kernel) -> Call:
         tuple(kernel.context.items()),
     )
     outputs = [sequences.offsets.new_empty(size, dtype=dtype) for size, dtype in kernel.outputs.values()]
-    return Call(signature, outputs, [*layout, *tensors.values()], integers)
+    return Call(signature, [*outputs, *kernel.updates.values()], [*layout, *tensors.values()], integers)

@@ -84,6 +84,9 @@ class Kernel:
     constants: Mapping[str, Any] = field(default_factory=dict)
     context: Mapping[str, Any] = field(default_factory=dict)  # For Jinja alone. Each value is hashable.
     buffers: Mapping[str, Buffer | None] = field(default_factory=dict)  # Read by pointer.
+    updates: Mapping[str, Buffer] = field(
+        default_factory=dict
+    )  # Outputs of an earlier kernel, and of this one.
     scalars: Mapping[str, Size] = field(default_factory=dict)  # Integers, known only when the kernel runs.
     fuse_consumers: bool = False  # The template writes its one output through the hook for that.
 
@@ -93,7 +96,7 @@ class Launcher(Protocol):
     def language(self) -> Language: ...
 
     def __call__(self, kernel: Kernel) -> list[Buffer]:
-        """The kernel's outputs, in order."""
+        """The kernel's outputs, and then its updates, in order."""
 
     def operand(self, buffer: Buffer) -> Operand:
         """An output, for a later kernel to read."""

@@ -75,7 +75,9 @@ def source(
     return template("kernel", "metal").render(
         name=kernel_name(kernel.template),
         constants=kernel.constants,
-        outputs={name: TYPES[output.dtype] for name, output in kernel.outputs.items()},
+        outputs={
+            name: TYPES[output.dtype] for name, output in (*kernel.outputs.items(), *kernel.updates.items())
+        },
         inputs=list(inputs),
         integers=list(integers),
         floats=list(floats),

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import jinja2
 
+from .._layout.dtypes import widened
+from . import spelling
 from .launch import Language
 
 _HERE = Path(__file__).parent
@@ -14,6 +16,13 @@ TEMPLATES = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
+)
+TEMPLATES.globals.update(
+    named=jinja2.pass_context(lambda context, name: context[name]),  # An operand whose name is in a variable.
+    widened=widened,
+    triton_type=spelling.triton_type,
+    triton_literal=spelling.triton_literal,
+    cpp_literal=spelling.cpp_literal,
 )
 
 

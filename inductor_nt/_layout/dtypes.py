@@ -46,6 +46,11 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.int64
 
 
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a kernel computes values of `dtype`."""
+    return accumulator(dtype) if dtype.is_floating_point else dtype
+
+
 def extreme(dtype: torch.dtype, highest: bool, finite: bool = False) -> bool | int | float:
     """The highest or lowest value of `dtype`."""
     if dtype == torch.bool:

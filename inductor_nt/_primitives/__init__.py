@@ -11,6 +11,7 @@ from .gather.op import gather_rows
 from .guards.op import checked_lengths, require
 from .matmul.op import contract, matmul
 from .padding.op import from_padded, to_padded
+from .reduce.moments import segment_moments
 from .reduce.op import broadcast, segment_reduce, segment_ties
 from .repack.op import repack
 from .row_ids.op import fill_outside, inside, positions, row_ids
@@ -30,6 +31,7 @@ __all__ = [
     "require",
     "row_ids",
     "segment_cumsum",
+    "segment_moments",
     "segment_reduce",
     "segment_softmax",
     "segment_ties",

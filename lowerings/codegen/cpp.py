@@ -35,6 +35,7 @@ from inductor_nt._kernels.text import template
 from inductor_nt._layout.dtypes import accumulator
 
 from ..ir.builder import Index, Node, Size, Value
+from ..ir.held import Variable, read_through
 from ..ir.operand import GraphOperand
 from . import nodes
 
@@ -165,7 +166,8 @@ class _Kernel(CppTemplateKernel):
         size = [count, *operand.size[1:]]
 
         def body(index: Index) -> None:
-            value = operand.load([first + index[0], *index[1:]], sequence)
+            with read_through(_read_array):
+                value = operand.load([first + index[0], *index[1:]], sequence)
             ops.store("block_buf", _flat(size, index), ops.to_dtype(value, dtype, src_dtype=operand.dtype))
 
         return f"auto* block_buf = scratch.reserve(count * {self.value(operand.width)});\n{self.loops(size, body, ('block_buf', dtype))}return block_buf;"
@@ -219,6 +221,16 @@ class _Kernel(CppTemplateKernel):
             ):
                 return False
         return True
+
+
+def _read_array(held: Variable, index: Index) -> Value:
+    """The template's array has one row, or one for each row from ``first`` on."""
+    scope = V.local_buffer_context
+    if held.name not in scope.local_buffers:
+        layout = nodes.contiguous_layout(_CPU, Output(held.size, held.dtype))
+        scope.add_local_buffer(ir.Buffer(name=held.name, layout=layout))
+    row = index[0] - sympy_index_symbol("first") if held.per_row else 0
+    return ops.load(held.name, _flat(held.size, [row, *index[1:]]))
 
 
 def _flat(size: Sequence[Size], index: Index) -> sympy.Expr:

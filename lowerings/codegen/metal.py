@@ -15,6 +15,7 @@ from inductor_nt._kernels.launch import Decline, Kernel
 from inductor_nt._kernels.text import kernel_name, template
 
 from ..ir.builder import Node, Size
+from ..ir.held import read_through
 from ..ir.operand import GraphOperand
 from . import nodes
 from .metal_scalars import Scalars, expression
@@ -63,7 +64,7 @@ class _Kernel:
             index = [scalars.axis(axes[0], operand.size[0])]
             index += operand.unflatten(scalars.axis(axes[1], operand.width))
         known = sequence and scalars.axis(sequence, sympy.Integer(2**31))
-        with V.set_kernel_handler(self), V.set_ops_handler(scalars):
+        with V.set_kernel_handler(self), V.set_ops_handler(scalars), read_through(scalars.variable):
             scalars.code.writeline(f"{result} = {operand.load(index, known)};")
         body = textwrap.indent(scalars.code.getvalue(), "    ")
         return f"do {{\n{body}}} while (false);" if scalars.can_fail else f"{{\n{body}}}"

@@ -19,7 +19,8 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from inductor_nt._kernels.metal_text import TYPES, literal, report
 
-from ..ir.builder import Size, Value
+from ..ir.builder import Index, Size, Value
+from ..ir.held import Variable
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -100,6 +101,9 @@ class Scalars(DefaultHandler):
         return self._define(f"{TYPES[dtype]}({self._text(index)})", dtype)
 
     value_expr = index_expr
+
+    def variable(self, held: Variable, index: Index) -> Value:
+        return self._define(held.name, held.dtype)
 
     def load(self, name: str, index: sympy.Expr) -> Value:
         dtype = compute_dtype(V.graph.get_dtype(name))

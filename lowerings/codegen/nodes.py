@@ -59,7 +59,7 @@ def later_outputs(kernel: Kernel) -> dict[str, Node]:
             list(size), ir.FlexibleLayout.contiguous_strides(size), dtype=dtype, device=device_of(kernel)
         )
         for name, (size, dtype) in list(kernel.outputs.items())[1:]
-    }
+    } | dict(kernel.updates)
 
 
 def stride(buffer: Node, dim: int) -> Size:

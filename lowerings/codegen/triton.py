@@ -24,6 +24,7 @@ from inductor_nt._kernels.text import template
 from inductor_nt._layout.checks import BAD_OFFSETS
 
 from ..ir.builder import Node, Size, Value
+from ..ir.held import read_through
 from ..ir.operand import GraphOperand
 from . import nodes
 
@@ -130,7 +131,11 @@ class _Kernel(TritonTemplateKernel):
             if len(index) != len(operand.size):
                 handler.ranges[index[1]] = operand.width
                 index[1:] = operand.unflatten(index[1])
-            with V.set_ops_handler(handler):
+            axes_read = handler.sources(sum(index))
+            with (
+                V.set_ops_handler(handler),
+                read_through(lambda x, _: handler.emit(x.name, x.dtype, axes_read)),
+            ):
                 value = ops._unwrap(operand.load(index, sequence and handler.axis(*sequence)))
             masks = [mask for _, mask, _ in axes if mask]
             # Indices drop out along dims of size 1 or stride 0, and a constant is not loaded at all.
@@ -166,11 +171,11 @@ class _Inliner(WrapperHandler):
     def index_type(self) -> torch.dtype:
         return torch.int32 if self.kernel.index_dtype == "tl.int32" else torch.int64
 
-    def _sources(self, index: sympy.Expr) -> list[Value]:
+    def sources(self, index: sympy.Expr) -> list[Value]:
         known = self.kernel.cse.varname_map
         return [known[symbol.name] for symbol in sorted(index.free_symbols, key=str) if symbol.name in known]
 
-    def _emit(self, code: str, dtype: torch.dtype, sources: Sequence[Value]) -> Value:
+    def emit(self, code: str, dtype: torch.dtype, sources: Sequence[Value]) -> Value:
         shape = ["1"] * self.rank
         for source in sources:
             for dim, extent in enumerate(reversed(source.shape), 1):
@@ -185,7 +190,7 @@ class _Inliner(WrapperHandler):
 
     def _block(self, index: Size) -> tuple[str, list[Value]]:
         index = V.graph.sizevars.simplify_with_ranges(sympy.sympify(index), self.ranges)
-        sources, text = self._sources(index), self.kernel.text(index)
+        sources, text = self.sources(index), self.kernel.text(index)
         return text if sources else f"tl.full({[1] * self.rank}, {text}, INDEX_DTYPE)", sources
 
     def load(self, name: str, index: sympy.Expr) -> Value:
@@ -201,17 +206,17 @@ class _Inliner(WrapperHandler):
             code += ".to(tl.int1)"
         elif dtype in (torch.float16, torch.bfloat16) and self.widen:
             code, dtype = code + ".to(tl.float32)", torch.float32
-        self.loaded = self._emit(code, dtype, sources)
+        self.loaded = self.emit(code, dtype, sources)
         return self.loaded
 
     def index_expr(self, index: Size, dtype: torch.dtype) -> Value:
         dtype = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
-        if not sympy.sympify(index).is_integer and not self._sources(sympy.sympify(index)):
-            return self._emit(
+        if not sympy.sympify(index).is_integer and not self.sources(sympy.sympify(index)):
+            return self.emit(
                 f"tl.full({[1] * self.rank}, {self.kernel.text(index)}, {triton_type(dtype)})", dtype, []
             )
         text, sources = self._block(index)
-        return self._emit(f"({text}).to({triton_type(dtype)})", dtype, sources)
+        return self.emit(f"({text}).to({triton_type(dtype)})", dtype, sources)
 
     value_expr = index_expr
 
@@ -220,14 +225,14 @@ class _Inliner(WrapperHandler):
     ) -> sympy.Symbol:
         extent = self.kernel.text(size)
         if wrap_neg:
-            value = self._emit(f"tl.where({value} < 0, {value} + {extent}, {value})", value.dtype, [value])
+            value = self.emit(f"tl.where({value} < 0, {value} + {extent}, {value})", value.dtype, [value])
         if check:
             self._require(
                 f"(0 <= {value}) & ({value} < {extent})",
                 [value],
                 f"index out of bounds: 0 <= index < {extent}",
             )
-        return sympy_index_symbol(str(self._emit(f"{value}.to(INDEX_DTYPE)", self.index_type, [value])))
+        return sympy_index_symbol(str(self.emit(f"{value}.to(INDEX_DTYPE)", self.index_type, [value])))
 
     def check_bounds(self, index: sympy.Expr, size: Size, lower: bool, upper: bool) -> None:
         text, sources = self._block(index)

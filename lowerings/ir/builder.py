@@ -53,6 +53,10 @@ def view(node: Node, size: Sequence[Size]) -> Node:
     return lowering.view(node, list(size))
 
 
+def size_of(fake: torch.Tensor) -> list[Size]:
+    return [x.node.expr if isinstance(x, torch.SymInt) else sympy.Integer(x) for x in fake.shape]
+
+
 def in_memory(node: Node) -> Node:
     """`node` as a contiguous buffer."""
     return ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(node))

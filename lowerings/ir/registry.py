@@ -15,7 +15,7 @@ from inductor_nt._plugin import decisions
 
 from .builder import specialise_alignment
 
-_METAL_LIMIT = 2**31
+METAL_LIMIT = 2**31
 
 
 def or_fallback(op: Any, lower: Callable[..., Any]) -> Callable[..., Any]:
@@ -26,7 +26,7 @@ def or_fallback(op: Any, lower: Callable[..., Any]) -> Callable[..., Any]:
         for tensor in tensors:
             require_dtype(tensor.device, tensor.dtype)
         try:
-            if any(x.device.type == "mps" and guard_or_false(x.numel() >= _METAL_LIMIT) for x in tensors):
+            if any(x.device.type == "mps" and guard_or_false(x.numel() >= METAL_LIMIT) for x in tensors):
                 raise Decline("Inductor's Metal kernels index in 32 bits")
             if lowering.fallback_node_due_to_unsupported_type(node):
                 raise Decline("Inductor generates no code for this dtype")

@@ -83,10 +83,14 @@ class GraphSequences(Sequences):
             return full(self.offsets, [self.total], -1, torch.int32)
         return self._once("row ids", lambda: run(ROW_IDS, self))
 
+    def row_ids_name(self) -> str | None:
+        """The buffer that holds the row ids, if some op has asked for them."""
+        cache, key = self._cache()
+        return cache["row ids", key].get_name() if ("row ids", key) in cache else None
+
     def operand(self, tensor: Node) -> GraphOperand:
         """`tensor`, which has a row for each row, for a kernel that knows which sequence it is working on."""
-        cache, key = self._cache()
-        return GraphOperand(tensor, cache["row ids", key].get_name() if ("row ids", key) in cache else None)
+        return GraphOperand(tensor, self.row_ids_name())
 
     def start(self, sequence: Size) -> Value:
         """As given, so only for a sequence that `row_ids` named."""

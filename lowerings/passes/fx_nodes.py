@@ -22,6 +22,7 @@ VIEW_SCATTERS = {
 
 # What a new node inherits from the one that it stands for: where it came from, and where it must run.
 _INHERITED = ("stack_trace", "original_aten", "from_node", "nn_module_stack", "source_fn_stack", "custom")
+_READ_FROM_MEMORY = {"mm", "addmm", "bmm", "baddbmm", "convolution", "matmul", "contract"}
 
 
 def fake(arguments: Any) -> Any:
@@ -47,6 +48,21 @@ def viewed(node: Node) -> Node:
     while is_view(node):
         node = first_input(node)
     return node
+
+
+def is_mutation(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def is_stored(node: Node) -> bool:
+    """Whether it needs a buffer whatever is fused: a matrix product reads it, or the graph returns it, which
+    includes saving it for the backward pass."""
+
+    def stores(user: Node) -> bool:
+        name = getattr(getattr(user.target, "overloadpacket", None), "__name__", "")
+        return user.op == "output" or name in _READ_FROM_MEMORY or (is_view(user) and is_stored(user))
+
+    return any(map(stores, node.users))
 
 
 def named_arguments(node: Node) -> dict[str, Any]:

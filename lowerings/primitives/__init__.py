@@ -20,6 +20,7 @@ _LOWER: dict[Any, Callable[..., Any]] = {
     _primitives.from_padded: padding.from_padded,
     **gathers.LOWER,
     _primitives.segment_reduce: reduce.segment_reduce,
+    _primitives.segment_moments: reduce.segment_moments,
     _primitives.segment_ties: reduce.segment_ties,
     _primitives.segment_softmax: reduce.segment_softmax,
 }

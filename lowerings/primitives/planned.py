@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import sympy
 import torch
 from torch._inductor.virtualized import V
 
@@ -12,7 +11,7 @@ from inductor_nt._kernels.launch import Decline
 from inductor_nt._primitives.planned import Planned
 
 from ..codegen.launcher import run
-from ..ir.builder import Node, full, is_empty, view
+from ..ir.builder import Node, full, is_empty, size_of, view
 from ..ir.sequences import GraphSequences
 
 
@@ -25,7 +24,7 @@ def sequences_of(values: Node, offsets: Node, lengths: Node | None) -> GraphSequ
 def lower(planned: Planned, *arguments: Any) -> Node:
     tensors, offsets, lengths, options = planned.split(arguments)
     result = V.graph.current_node.meta["val"]
-    size = [x.node.expr if isinstance(x, torch.SymInt) else sympy.Integer(x) for x in result.shape]
+    size = size_of(result)
     if is_empty(offsets.get_size()[0] - 1, *size, *(extent for x in tensors for extent in x.get_size())):
         return full(tensors[0], size, 0, result.dtype)
     sequences = sequences_of(tensors[0], offsets, lengths)

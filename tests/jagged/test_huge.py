@@ -74,7 +74,7 @@ def test_a_large_broadcast_is_written_in_larger_blocks(mode, target):
 
 @pytest.mark.targets("mps")
 def test_metal_leaves_tensors_past_its_limit_to_the_eager_op(target, monkeypatch):
-    monkeypatch.setattr("inductor_nt.lowerings.ir.registry._METAL_LIMIT", 20)
+    monkeypatch.setattr("inductor_nt.lowerings.ir.registry.METAL_LIMIT", 20)
     compiled = target.compile(ops.to_padded, dynamic=True)
     values, offsets = torch.ones(5, device=target.device), torch.tensor([0, 2, 5], device=target.device)
     for width, fallbacks in ((9, []), (10, ["inductor_nt.to_padded.default"])):

@@ -72,6 +72,22 @@ def logsumexp(sequences: Sequences, values: Tensor) -> Tensor:
     return sum_(sequences, (values - take_rows(peak, ids, inside)).exp_()).log_() + peak
 
 
+def position(sequences: Sequences, values: Tensor, largest: bool) -> Tensor:
+    """Of the first extreme, or the first NaN."""
+    ids, positions, inside = sequences.locate()
+    peaks = take_rows(_extreme(sequences, values, largest).to(values.dtype), ids, inside)
+    found = torch.where((values == peaks) | values.isnan(), along_rows(positions, values), sequences.total)
+    first = amin(sequences, found)
+    return first.masked_fill_(first >= sequences.total, 0)
+
+
+def moments(sequences: Sequences, values: Tensor) -> tuple[Tensor, Tensor]:
+    starts, ends = sequences.bounds()
+    mean = sum_(sequences, values)
+    mean = mean / along_rows((ends - starts).clamp_(min=1), mean)
+    return sum_(sequences, take_rows(mean, *sequences.owners()).sub_(values).square_()), mean
+
+
 def _extreme(sequences: Sequences, values: Tensor, largest: bool) -> Tensor:
     fold, empty = "max" if largest else "min", extreme(values.dtype, highest=not largest, finite=True)
     if values.is_cuda and values.is_floating_point() and values.numel() > 0 and sequences.batch > 0:

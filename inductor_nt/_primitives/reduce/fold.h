@@ -32,15 +32,15 @@ struct Fold {
     if (width < lanes && count >= 4 * lanes) {
       T packed[parts * lanes * lanes];
       clear(packed, lanes * width);
-      absorb<false>(packed, rows, nullptr, count / lanes, lanes * width);
-      absorb<true>(state, packed, packed + lanes * width, lanes, width);
+      add_block<false>(packed, rows, nullptr, count / lanes, lanes * width);
+      add_block<true>(state, packed, packed + lanes * width, lanes, width);
       rows += count / lanes * lanes * width;
       count %= lanes;
     }
-    if (count > 0) absorb<false>(state, rows, nullptr, count, width);
+    if (count > 0) add_block<false>(state, rows, nullptr, count, width);
   }
 
-  static void add_state(T* state, const T* other, int64_t width) { absorb<true>(state, other, other + width, 1, width); }
+  static void add_state(T* state, const T* other, int64_t width) { add_block<true>(state, other, other + width, 1, width); }
 
   template <class Body>
   static void columns(int64_t width, Body body) {
@@ -88,7 +88,7 @@ struct Fold {
 
   // The rows are folded on their own first, which keeps a long sum accurate.
   template <bool weighted>
-  static void absorb(T* state, const T* rows, const T* weights, int64_t count, int64_t width) {
+  static void add_block(T* state, const T* rows, const T* weights, int64_t count, int64_t width) {
     columns(width, [&](auto kind, int64_t column) {
       using V = decltype(kind);
       V folded = load<V>(rows + column);

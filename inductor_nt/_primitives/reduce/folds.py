@@ -1,4 +1,4 @@
-"""The ways to fold a sequence's rows into one. The fold templates spell out each `combine` and `weight`."""
+"""The ways to fold a sequence's rows into one."""
 
 from __future__ import annotations
 
@@ -9,23 +9,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._layout.dtypes import extreme
+from ..._layout.dtypes import accumulator, extreme
 from ..._layout.sequences import Sequences
 from . import aten, gradients
 
 
 class Fold(NamedTuple):
-    combine: str  # "add", "mul", "max" or "min". The last two pass NaN on.
-    # A paired fold keeps a peak, by "max", and the sum of each element's weight against that peak. With "exp"
-    # the weight is exp(element - peak). With "equal" it is 1 for an element that is the peak or NaN, else 0.
+    text: str  # Its name in texts/, which has a file for each language.
+    parts: tuple[str, ...]  # Of its state.
+    results: tuple[str, ...] = ("value",)
+    combine: str = "add"  # Or "mul", "max" or "min". The last two pass NaN on.
+    # With "exp" an element weighs exp(element - peak). With "equal" it weighs 1 if it is the peak or NaN, else 0.
     weight: str | None = None
-    # With these two, ``segment_reduce`` takes the fold by its name.
-    aten: Callable[[Sequences, Tensor], Tensor] | None = None
+    # Elements come less an origin, so that a large mean costs no precision. It is the sequence's first or last
+    # element, whichever is nearer to 0, since the other may be an outlier.
+    shifted: bool = False
+    aten: Callable[[Sequences, Tensor], Tensor] | None = None  # With this, ``segment_reduce`` takes its name.
     gradient: Callable[[Tensor, gradients.Saved], Tensor] | None = None
-
-    @property
-    def paired(self) -> bool:
-        return self.weight is not None
 
     def identity(self, accumulator: torch.dtype) -> float:
         if self.combine in ("max", "min"):
@@ -33,17 +33,31 @@ class Fold(NamedTuple):
         return int(self.combine == "mul")
 
     def empty(self, values: torch.dtype) -> float:
-        """The result for an empty sequence of such values, if the fold is not paired."""
-        if self.combine in ("max", "min"):
+        """The results for an empty sequence of such values."""
+        if self.text == "position":
+            return 0
+        if self.text == "plain" and self.combine in ("max", "min"):
             return extreme(values, highest=self.combine == "min", finite=True) + 0
-        return self.identity(values)
+        return self.identity(accumulator(values))
 
+    def dtype_of(self, part: str, values: torch.dtype) -> torch.dtype:
+        """Of a part or a result."""
+        return torch.int64 if self.text == "position" and part != "peak" else accumulator(values)
+
+
+_plain = partial(Fold, "plain", ("value",))
+_weighted = partial(Fold, "weighted", ("peak", "weight"), combine="max")
+_position = partial(Fold, "position", ("peak", "row"))
 
 FOLDS = {
-    "sum": Fold("add", None, aten.sum_, gradients.of_sum),
-    "prod": Fold("mul", None, aten.prod, gradients.of_prod),
-    "amax": Fold("max", None, aten.amax, partial(gradients.of_extreme, largest=True)),
-    "amin": Fold("min", None, aten.amin, partial(gradients.of_extreme, largest=False)),
-    "logsumexp": Fold("max", "exp", aten.logsumexp, gradients.of_logsumexp),
-    "ties": Fold("max", "equal"),
+    "sum": _plain(aten=aten.sum_, gradient=gradients.of_sum),
+    "prod": _plain(combine="mul", aten=aten.prod, gradient=gradients.of_prod),
+    "amax": _plain(combine="max", aten=aten.amax, gradient=partial(gradients.of_extreme, largest=True)),
+    "amin": _plain(combine="min", aten=aten.amin, gradient=partial(gradients.of_extreme, largest=False)),
+    "argmax": _position(combine="max", aten=partial(aten.position, largest=True)),
+    "argmin": _position(combine="min", aten=partial(aten.position, largest=False)),
+    "logsumexp": _weighted(weight="exp", aten=aten.logsumexp, gradient=gradients.of_logsumexp),
+    "softmax": _weighted(("peak", "weight"), weight="exp"),
+    "ties": _weighted(("peak", "weight"), weight="equal"),
+    "moments": Fold("moments", ("squares", "mean", "count"), ("squares", "mean"), shifted=True),
 }

@@ -65,11 +65,8 @@ def _eager(
     if not (launch := launcher_for(sequences, values)):
         assert fold.aten is not None
         return fold.aten(sequences, values).to(dtype).contiguous()
-    stored = dtype if dtype == values.dtype and not fold.paired else accumulator(values.dtype)
-    result = FOLD(launch, sequences, launch.operand(values), fold, stored)
-    if fold.paired:
-        peak, weight = result
-        result = torch.where(peak.isinf(), peak, peak + weight.log())
+    own = fold.dtype_of("value", values.dtype)
+    (result,) = FOLD(launch, sequences, launch.operand(values), fold, dtype if dtype == values.dtype else own)
     return result.view(-1, *values.shape[1:]).to(dtype)
 
 
@@ -85,17 +82,13 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad = grad.to(ctx.dtype)  # While it is still small.
     gradient = FOLDS[ctx.reduction].gradient
     assert gradient is not None
-    return (
-        gradient(grad, _Saved(Sequences(offsets, lengths, ctx.total), values, result)).to(ctx.dtype),
-        None,
-        None,
-        None,
-        None,
-    )
+    saved = _Saved(Sequences(offsets, lengths, ctx.total), values, result)
+    return gradient(grad, saved).to(ctx.dtype), None, None, None, None
 
 
 # (N, ...) -> (B, ...), accumulated in float32 or wider and returned as `dtype`. An empty sequence gives the
 # reduction's identity; for amax and amin that is the lowest or highest finite value of the values' dtype.
+# Argmax and argmin give the first position of the extreme, and 0 for an empty sequence.
 segment_reduce = define(
     "segment_reduce(Tensor values, Tensor offsets, Tensor? lengths, str reduction, ScalarType dtype) -> Tensor",
     eager=_eager,

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from ..._kernels.choice import launcher_for
 from ..._kernels.launch import Output
 from ..._layout.dtypes import accumulator
 from ..._layout.rows import take_rows, zero_rows_
 from ..._layout.sequences import Sequences
+from ..library import is_traced
 from ..planned import define_planned
 from ..reduce import aten as folds
 from ..reduce.op import broadcast, segment_reduce
 from ..row_ids.op import fill_outside
-from .plan import SOFTMAX
+from .plan import GRADIENT, SOFTMAX
 
 
 def _result(sequences: Sequences, values: Tensor, log: bool) -> Output:
@@ -46,10 +50,25 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return softmax_gradient(grad, result, offsets, lengths, ctx.log), None, None, None
 
 
+def _is_watched(*tensors: Tensor) -> bool:
+    """Whether a tracer, a function transform or a second derivative has to see the gradient's formula."""
+    return torch._C._are_functorch_transforms_active() or any(
+        is_traced(x)
+        or (torch.is_grad_enabled() and x.requires_grad)
+        or forward_ad.unpack_dual(x).tangent is not None
+        for x in tensors
+    )
+
+
 def softmax_gradient(
     grad: Tensor, result: Tensor, offsets: Tensor, lengths: Tensor | None, log: bool
 ) -> Tensor:
     total, wide = result.shape[0], accumulator(result.dtype)
+    sequences = Sequences(offsets, lengths, total)
+    if not _is_watched(grad, result) and (launch := launcher_for(sequences, grad, result)):
+        return GRADIENT(launch, sequences, launch.operand(grad), launch.operand(result), log).view(
+            result.shape
+        )
 
     def sum_of(values: Tensor) -> Tensor:
         return broadcast(segment_reduce(values, offsets, lengths, "sum", wide), offsets, lengths, total)
