@@ -20,7 +20,7 @@ from ._ops.conversions import (
     row_ids,
     to_padded,
 )
-from ._ops.folds import amax, amin, argmax, argmin, log_softmax, logsumexp, mean, prod, softmax, sum
+from ._ops.folds import amax, amin, argmax, argmin, log_softmax, logsumexp, mean, prod, softmax, std, sum, var
 from ._ops.layouts import bucket, group_by, offsets_from_ids, offsets_from_lengths
 from ._ops.matmul import contract, matmul
 from ._ops.scans import cumsum
@@ -62,6 +62,8 @@ __all__ = [
     "row_ids",
     "slice",
     "softmax",
+    "std",
     "sum",
     "to_padded",
+    "var",
 ]

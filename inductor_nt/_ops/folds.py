@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -27,6 +30,50 @@ def mean(
     return (sums / along_rows(lengths_of(offsets, lengths), sums)).to(result)
 
 
+def var(values: Tensor, offsets: Tensor, *, lengths: Tensor | None = None, correction: float = 1) -> Tensor:
+    """(N, ...) -> (B, ...). A sequence of no more than `correction` rows gives NaN or infinity."""
+    return _variance(values, offsets, lengths, correction).to(_real_dtype(values))
+
+
+def std(values: Tensor, offsets: Tensor, *, lengths: Tensor | None = None, correction: float = 1) -> Tensor:
+    """The root of `var`."""
+    return root(_variance(values, offsets, lengths, correction), 2).to(_real_dtype(values))
+
+
+def _real_dtype(values: Tensor) -> torch.dtype:
+    return values.real.dtype if values.is_complex() else values.dtype
+
+
+def _variance(values: Tensor, offsets: Tensor, lengths: Tensor | None, correction: float) -> Tensor:
+    squares = squared_deviations(values, offsets, lengths)
+    counts = lengths_of(offsets, lengths).to(squares.dtype)
+    return squares / along_rows((counts - correction).clamp(min=0), squares)
+
+
+def squared_deviations(
+    values: Tensor, offsets: Tensor, lengths: Tensor | None, dims: Sequence[int] = ()
+) -> Tensor:
+    """Their sum for each sequence, from its mean over the rows and over `dims` of a row, which keep a size of 1."""
+    if values.is_complex():
+        return squared_deviations(torch.view_as_real(values.resolve_conj()), offsets, lengths, dims).sum(-1)
+    squares, means = _primitives.segment_moments(values, offsets, lengths)
+    if not dims:
+        return squares
+    between = (means - means.mean(dims, keepdim=True)).square() * along_rows(
+        lengths_of(offsets, lengths), means
+    )
+    return (squares + between).sum(dims, keepdim=True)
+
+
+def root(sums: Tensor, order: float) -> Tensor:
+    """With a zero gradient at zero, as the dense norm and std have."""
+    zero = sums == 0
+    safe = sums.masked_fill(zero, 1)
+    return (safe.sqrt() if order == 2 else safe.pow(1 / order)).masked_fill(
+        zero, 0 if order > 0 else math.inf
+    )
+
+
 def prod(
     values: Tensor, offsets: Tensor, *, lengths: Tensor | None = None, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -47,12 +94,12 @@ def amin(values: Tensor, offsets: Tensor, *, lengths: Tensor | None = None) -> T
 
 def argmax(values: Tensor, offsets: Tensor, *, lengths: Tensor | None = None) -> Tensor:
     """(N, ...) -> (B, ...): the first position of each maximum. An empty sequence gives 0."""
-    return _first_extreme(values, offsets, lengths, largest=True)
+    return _primitives.segment_reduce(values.detach(), offsets, lengths, "argmax", torch.int64)
 
 
 def argmin(values: Tensor, offsets: Tensor, *, lengths: Tensor | None = None) -> Tensor:
     """(N, ...) -> (B, ...): the first position of each minimum. An empty sequence gives 0."""
-    return _first_extreme(values, offsets, lengths, largest=False)
+    return _primitives.segment_reduce(values.detach(), offsets, lengths, "argmin", torch.int64)
 
 
 def logsumexp(values: Tensor, offsets: Tensor, *, lengths: Tensor | None = None) -> Tensor:
@@ -83,11 +130,3 @@ def _cast(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Reductions cast their input first. The kernels widen on their own, which saves a copy."""
     same_kind = accumulator(values.dtype) == accumulator(dtype)
     return values if same_kind and dtype == accumulator(dtype) else values.to(dtype)
-
-
-def _first_extreme(values: Tensor, offsets: Tensor, lengths: Tensor | None, largest: bool) -> Tensor:
-    ties = _primitives.segment_ties(values.detach(), offsets, lengths, largest)
-    rows = along_rows(torch.arange(values.shape[0], device=values.device), values)
-    nowhere = torch.iinfo(torch.int64).max
-    first = amin(torch.where(ties > 0, rows, nowhere), offsets, lengths=lengths)
-    return torch.where(first == nowhere, 0, first - along_rows(offsets[:-1], first))

@@ -19,8 +19,6 @@ class Ragged:
 
     def __getattr__(self, name):
         offsets, lengths = self.layout
-        if name.startswith("arg"):
-            return lambda x: _primitives.segment_reduce(x.detach(), offsets, lengths, name, torch.int64)
         return lambda *tensors: getattr(ops, name)(*tensors, offsets, lengths=lengths)
 
     def spread(self, dense):
@@ -192,6 +190,21 @@ def test_variance_keeps_its_precision(is_compiled, target):
             squares[b].cpu().double(), rows.var(0) * (len(rows) - 1), rtol=2e-5, atol=0
         )
         torch.testing.assert_close(mean[b].cpu().double(), rows.mean(0), rtol=2e-5, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("name", ["var", "std"])
+def test_var_and_std(name, dtype, device):
+    form = Form((3, 2, 7), (2,), holes=True, margins=True)
+    x, (offsets, lengths) = form.values(dtype, device).requires_grad_(), form.layout(device)
+    for correction in (0, 1):
+        got = getattr(ops, name)(x, offsets, lengths=lengths, correction=correction)
+        want = torch.stack([getattr(rows, name)(0, correction=correction) for rows in form.split(x)])
+        torch.testing.assert_close(got, want)
+    finite = x.detach().nan_to_num().requires_grad_()
+    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
+        assert check(lambda x: getattr(ops, name)(x, offsets, lengths=lengths), finite, fast_mode=True)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (got, want)))
 
 
 @pytest.mark.targets("cpu", "cuda", "mps")
