@@ -19,7 +19,7 @@ def _evictor(device: torch.device) -> Callable[[], Any]:
     return lambda: junk.amax(1)
 
 
-def _kernels(call: Callable[[], Any]) -> list[tuple[str, float]]:
+def kernel_times(call: Callable[[], Any]) -> list[tuple[str, float]]:
     with profile(activities=[ProfilerActivity.CUDA]) as recording:
         call()
         torch.cuda.synchronize()
@@ -31,7 +31,7 @@ def _kernels(call: Callable[[], Any]) -> list[tuple[str, float]]:
 
 @functools.cache
 def _evictor_kernels(device: torch.device) -> set[str]:
-    return {name for name, _ in _kernels(_evictor(device))}
+    return {name for name, _ in kernel_times(_evictor(device))}
 
 
 def measure(call: Callable[[], Any], device: torch.device, seconds: float = 0.5) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def measure(call: Callable[[], Any], device: torch.device, seconds: float = 0.5)
             call()
 
     ignored = _evictor_kernels(device)
-    times = [duration for name, duration in _kernels(cold_calls) if name not in ignored]
+    times = [duration for name, duration in kernel_times(cold_calls) if name not in ignored]
     count = len(times) // repeats
     result["kernel_us"] = round(sum(times) / repeats, 1)
     if 0 < count <= 8:
