@@ -1,7 +1,6 @@
 import gc
 import logging
 import os
-import sys
 
 # Before torch loads. A thread that spins while it waits would take its core from another worker.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -10,8 +9,7 @@ import pytest
 import torch
 from filelock import FileLock
 from harness import TARGETS, Target, cache, is_present
-
-collect_ignore = [] if sys.platform == "linux" else ["test_harness.py"]  # It imports Triton.
+from harness.target import why_not_emulated
 
 
 def pytest_addoption(parser):
@@ -70,6 +68,19 @@ def pytest_collection_finish():
     """Compiling makes many objects, and each full collection would walk all of torch again."""
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """A green run must not pass for one on hardware that was not there."""
+    chosen = config.getoption("targets").split(",")
+    kinds = {}
+    for name in TARGETS:
+        if name in chosen and is_present(name):
+            kinds.setdefault("on a real device", []).append(name)
+        else:
+            is_emulated = name in chosen and not why_not_emulated(name)
+            kinds.setdefault("in emulation" if is_emulated else "not run", []).append(name)
+    terminalreporter.write_line("; ".join(f"{kind}: {', '.join(names)}" for kind, names in kinds.items()))
 
 
 def pytest_runtest_setup(item):

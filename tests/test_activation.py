@@ -5,14 +5,16 @@ import os
 import shutil
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
 import torch
 import torch._inductor.compile_fx
-from harness import disabled
+from harness import disabled, full_but
 
 import inductor_nt
+from inductor_nt._plugin import switches
 
 PRELUDE = """
 import json, sys, torch
@@ -49,7 +51,7 @@ threads = [threading.Thread(target=importlib.import_module, args=[name]) for nam
 }
 
 
-@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("order", full_but(ORDERS, "first"))
 def test_import_is_enough(order):
     assert run(ORDERS[order] + "\nprint(json.dumps(is_active()))")[0] == [True, True]
 
@@ -92,6 +94,22 @@ def test_switching_recompiles():
     assert seen == [True, False, True]
 
 
+def test_the_graph_cache_tells_the_plugin_its_switches_and_stock_apart(monkeypatch):
+    size = 2 + uuid.uuid4().int % 2**40  # A graph that no earlier run has stored. It needs no kernel.
+
+    def hits():
+        torch._dynamo.reset()
+        torch._dynamo.utils.counters.clear()
+        torch.compile(lambda x: (x @ x).expand(size, 2, 2), fullgraph=True)(torch.ones(2, 2))
+        return torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"]
+
+    assert [hits(), hits()] == [0, 1]
+    with disabled():
+        assert [hits(), hits()] == [0, 1]
+    monkeypatch.setattr(switches, "SCATTER", False)
+    assert hits() == 0
+
+
 CACHED = """
 import inductor_nt
 from torch._dynamo.utils import counters
@@ -103,6 +121,7 @@ print(json.dumps(["Sequences sequences" in code, counters["inductor"]["fxgraph_c
 """
 
 
+@pytest.mark.full
 def test_one_cache_folder_never_mixes_plugin_stock_or_versions(tmp_path):
     cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     cache["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # Or each process would first try out every instruction set.
@@ -120,11 +139,12 @@ def test_one_cache_folder_never_mixes_plugin_stock_or_versions(tmp_path):
     shutil.copytree(
         Path(sys.modules["inductor_nt.lowerings"].__file__).parent, other / "lowerings", dirs_exist_ok=True
     )
-    with open(other / "lowerings" / "segment" / "templates" / "check.cpp.jinja", "a") as template:
+    with open(next(other.rglob("*.cpp.jinja")), "a") as template:
         template.write("{# Another version. #}")
     assert run(CACHED, **cache, PYTHONPATH=str(other.parent))[0] == [True, 0]
 
 
+@pytest.mark.full
 def test_python_started_in_a_clone_uses_the_lowerings_of_that_clone(tmp_path):
     for module in (inductor_nt, sys.modules["inductor_nt.lowerings"]):
         folder = Path(module.__file__).parent
@@ -137,6 +157,7 @@ print(json.dumps([is_active(), sys.modules["inductor_nt.lowerings"].__file__]))
     assert run(program)[0] == [[True, True], str(tmp_path / "lowerings" / "__init__.py")]
 
 
+@pytest.mark.full
 def test_import_succeeds_when_a_private_name_is_gone():
     program = """
 import warnings, torch._inductor.compile_fx, torch._inductor.fx_passes.joint_graph as joint
@@ -149,6 +170,7 @@ print(json.dumps([[str(w.message).split(" stays")[0] for w in caught if "inducto
     assert run(program)[0] == [["inductor_nt: removal of padding"], [True, True]]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "module, name, feature",
     [

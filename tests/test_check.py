@@ -17,6 +17,7 @@ def test_case_in_eager(name, device):
     compare.eager(BY_NAME[name], device)
 
 
+@pytest.mark.quick("cpu", "cuda", "xpu", "mps")
 @pytest.mark.parametrize("name", BY_NAME)
 def test_case_compiled(name, target):
     compare.compiled(BY_NAME[name], target.device, target.compile)
@@ -30,6 +31,7 @@ def lowerings():
     return torch._inductor.lowering.lowerings
 
 
+@pytest.mark.quick("mps")
 def test_a_broken_pointwise_lowering_fails(target, lowerings, monkeypatch):
     lower = lowerings[_primitives.to_padded]
     monkeypatch.setitem(lowerings, _primitives.to_padded, lambda *args: lower(*args[:-1], False))
@@ -37,6 +39,7 @@ def test_a_broken_pointwise_lowering_fails(target, lowerings, monkeypatch):
         compare.compiled(BY_NAME["pad bool"], target.device, target.compile)
 
 
+@pytest.mark.quick("cuda")
 def test_a_broken_segment_kernel_fails(target, lowerings, monkeypatch):
     lower = lowerings[_primitives.segment_cumsum]
     monkeypatch.setitem(lowerings, _primitives.segment_cumsum, lambda *args: lower(*args[:-1], False))

@@ -2,15 +2,17 @@
 
 import pytest
 import torch
-import triton
-import triton.language as tl
 from harness import DeviceAssertion, Rejected, Target, dispatch, metal, snapshots
 from torch.testing import assert_close
+
+triton = pytest.importorskip("triton", reason="needs Triton")
+tl = triton.language
 
 on_gpus = pytest.mark.targets("cuda", "xpu", "mps")
 on_triton = pytest.mark.targets("cuda", "xpu")
 
 
+@pytest.mark.quick("mps")
 def test_forward_and_backward_with_dynamic_shapes(target):
     def fn(x, weight):
         return torch.nn.functional.gelu(x * weight).softmax(-1).tanh() * x.amax(-1, keepdim=True)
@@ -25,6 +27,7 @@ def test_forward_and_backward_with_dynamic_shapes(target):
     assert target.fallbacks() == target.host_syncs() == []
 
 
+@pytest.mark.quick("cuda", "mps")
 def test_input_mutation_rounds_bfloat16_to_nearest(target):
     def fn(destination, source):
         destination[:, ::2] = source
@@ -37,12 +40,14 @@ def test_input_mutation_rounds_bfloat16_to_nearest(target):
     assert len(target.kernels()) == 1
 
 
+@pytest.mark.quick("mps")
 def test_njt_input(target):
     values = torch.randn(7, 3, device=target.device)
     njt = torch.nested.nested_tensor_from_jagged(values, torch.tensor([0, 2, 2, 7], device=target.device))
     assert_close(target.compile(lambda x: x.sin() + 1)(njt).values(), values.sin() + 1)
 
 
+@pytest.mark.quick("cuda")
 def test_constants_python_floats_and_offset_views(target):
     def fn(x, scale):
         return x * scale + torch.tensor([float(i * i) for i in range(10)], device=x.device)
@@ -53,6 +58,7 @@ def test_constants_python_floats_and_offset_views(target):
         assert_close(compiled(x, scale), fn(x, scale))
 
 
+@pytest.mark.quick("cuda", "mps")
 def test_reductions(target):
     def fn(x, n):
         return x.var(1), x.argmax(1), x.amin(0), (x > 2).any(1), n.sum(1), n.amax(1)
@@ -74,6 +80,7 @@ def test_scans(target):
     assert target.fallbacks() == []
 
 
+@pytest.mark.quick("cuda")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_atomic_add(target, dtype):
     def fn(total, index, source):
@@ -84,6 +91,7 @@ def test_atomic_add(target, dtype):
     assert torch.equal(target.compile(fn)(total, index, source), fn(total, index, source))
 
 
+@pytest.mark.quick("cpu", "cuda")
 def test_records_fallbacks_allocations_and_syncs(target):
     def fn(x):
         product = x @ x.T
@@ -145,6 +153,7 @@ def test_dispatch_table():
     assert not dispatch.has_kernel("aten._scaled_dot_product_flash_attention_for_cpu", "xpu")
 
 
+@pytest.mark.quick("cpu")
 def test_snapshot_ignores_names_and_notices_a_change(target, tmp_path, monkeypatch):
     monkeypatch.setattr(snapshots, "DIRECTORY", tmp_path)
     monkeypatch.setattr("expecttest.ACCEPT", True)

@@ -42,6 +42,7 @@ def test_compile_options(options, device):
     check_attend(torch.compile(attend, fullgraph=True, **options), device)
 
 
+@pytest.mark.full
 def test_cpp_wrapper(device):
     @torch.compile(fullgraph=True, options={"cpp_wrapper": True})
     def model(x, query):
@@ -57,6 +58,7 @@ def test_cpp_wrapper(device):
     check_attend(pooled, device)
 
 
+@pytest.mark.full
 def test_cpp_wrapper_with_an_njt_built_inside_the_graph(device):
     model = torch.compile(
         lambda v, o, q: attend(Form().njt(v, o, None), q), fullgraph=True, options={"cpp_wrapper": True}
@@ -70,6 +72,7 @@ def test_inference_mode(device):
             check_attend(fn, device, train=False)
 
 
+@pytest.mark.full
 def test_deterministic_mode(device, monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
@@ -80,6 +83,7 @@ def test_deterministic_mode(device, monkeypatch):
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.full
 def test_results_and_gradients_are_the_same_from_run_to_run(device):
     form = Form(sizes=(3000, 2, 700, 0) * 4, trailing=(8,))
     values, table = (
@@ -119,6 +123,7 @@ def test_autocast_gives_the_dense_dtypes(device):
                 assert_matches(got.values()[None] if got.is_nested else got, want.cpu(), torch.bfloat16)
 
 
+@pytest.mark.full
 def test_activation_checkpointing_inside_a_compiled_function():
     check_attend(
         torch.compile(
@@ -148,6 +153,7 @@ def test_in_place_ops_on_a_result():
         x.softmax(1).mul_(2).values().sum().backward()
 
 
+@pytest.mark.full
 def test_compiling_from_two_threads():
     def job(scale):
         check_attend(
@@ -170,7 +176,7 @@ def test_a_users_own_passes_still_run(slot):
     assert "inductor_nt.segment_softmax.default" in seen
 
 
-@pytest.mark.parametrize("name", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", [pytest.param("cpu", marks=pytest.mark.full), "cuda"])
 def test_a_dense_graph_gets_the_code_that_stock_gives_it(name):
     def kernels():
         torch._dynamo.reset()
@@ -219,6 +225,7 @@ def pooler_inputs(sizes, device):
     return form.values(device=device), form.layout(device)[0], torch.randn(len(sizes), 6, 6, device=device)
 
 
+@pytest.mark.full
 def test_export_and_aot_inductor(device, tmp_path):
     model, free = Pooler().to(device).requires_grad_(False), {0: torch.export.Dim.DYNAMIC}
     program = torch.export.export(

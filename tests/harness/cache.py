@@ -38,13 +38,9 @@ def written(name, text):
     return built(name, lambda path: path.write_text(text))
 
 
-def require_linux():
-    if sys.platform != "linux":
-        pytest.skip("emulation needs Linux, for g++ and Triton")
-
-
 def gxx(*arguments):
-    require_linux()
+    if sys.platform != "linux":
+        pytest.skip("emulation needs Linux, for g++")
     result = subprocess.run(["g++", *map(str, arguments)], capture_output=True, text=True)
     if result.returncode:
         errors = [

@@ -2,11 +2,14 @@
 
 import difflib
 from pathlib import Path
+from unittest import mock
 
 import expecttest
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
+
+from . import wrapper
 
 DIRECTORY = Path(__file__).parents[1] / "snapshots"
 PINNED_TORCH = "2.13."
@@ -15,16 +18,33 @@ PINNED_TORCH = "2.13."
 _PORTABLE = {"cpp.simdlen": 1, "cpp.threads": 2}
 
 
+class _Generated(BaseException):
+    """Passes through Dynamo, which wraps any Exception."""
+
+
+def _generated(compiled, args):
+    """The wrapper's source. Nothing is built."""
+    from torch._inductor.graph import GraphLowering
+
+    codegen = GraphLowering.codegen
+
+    def stop(graph):
+        raise _Generated(codegen(graph)[0].value)
+
+    torch._dynamo.reset()
+    with mock.patch.object(GraphLowering, "codegen", stop), pytest.raises(_Generated) as stopped:
+        compiled(*args)
+    return stopped.value.args[0]
+
+
 def check(target, name, fn, args, compile_kwargs):
     if not torch.__version__.startswith(PINNED_TORCH):
         pytest.skip(f"snapshots hold the code of torch {PINNED_TORCH}x")
     options = {**_PORTABLE, **compile_kwargs.pop("options", {})}
-    torch._dynamo.reset()
-    target.compile(fn, options=options, **compile_kwargs)(
-        *tree_map_only(torch.Tensor, torch.Tensor.cpu, args)
-    )
+    compiled = target.compile(fn, options=options, **compile_kwargs)
+    kernels = wrapper.kernels(_generated(compiled, tree_map_only(torch.Tensor, torch.Tensor.cpu, args)))
     # What comes before a C++ kernel's function is the text of headers that all kernels share.
-    actual = "\n".join(kernel[max(kernel.find('extern "C"'), 0) :] for kernel in target.kernels())
+    actual = "\n".join(kernel[max(kernel.find('extern "C"'), 0) :] for kernel in kernels)
     assert actual, "no kernel was generated"
 
     path = DIRECTORY / f"{name}.{target.name}.txt"

@@ -1,15 +1,18 @@
 """One back end, and a record of the code that was generated for it."""
 
 import functools
+import importlib.util
+import sys
 from typing import NamedTuple
 from unittest import mock
 
+import pytest
 import torch
 
 import inductor_nt  # noqa: F401
 from inductor_nt._layout.dtypes import has_dtype
 
-from . import cache, snapshots, wrapper
+from . import snapshots, wrapper
 
 TARGETS = ("cpu", "cuda", "xpu", "mps")
 
@@ -17,6 +20,12 @@ TARGETS = ("cpu", "cuda", "xpu", "mps")
 @functools.cache
 def is_present(name):
     return name == "cpu" or torch.get_device_module(name).is_available()
+
+
+def why_not_emulated(name):
+    if importlib.util.find_spec("triton") is None:  # Metal shares the code that loads a graph.
+        return f"emulating {name} needs Triton"
+    return None if sys.platform == "linux" else f"emulating {name} needs Linux, for g++"
 
 
 class Allocation(NamedTuple):
@@ -36,8 +45,8 @@ class Target:
             raise ValueError(f"unknown target {name!r}: choose from {', '.join(TARGETS)}")
         self.name = name
         self.emulated = name != "cpu" and (not is_present(name) if emulated is None else emulated)
-        if self.emulated:
-            cache.require_linux()
+        if self.emulated and (reason := why_not_emulated(name)):
+            pytest.skip(reason)
         self.device = torch.device("cpu" if self.emulated else name)
         self.sources = []  # The wrapper code of each graph, in the order of compilation.
         self._allocations = []

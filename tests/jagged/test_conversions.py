@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import full_but
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import inductor_nt
@@ -86,6 +87,7 @@ def test_every_dtype_compiled(target):
     assert target.fallbacks() == []
 
 
+@pytest.mark.full
 @pytest.mark.targets("cpu")
 def test_every_dtype_compiled_with_a_consumer(target):
     """Alone, a conversion on the CPU is a kernel of another kind."""
@@ -126,6 +128,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.quick("mps")
 def test_odd_shapes(target):
     for form in SHAPES.values():
         torch._dynamo.reset()
@@ -139,6 +142,7 @@ def test_odd_shapes_eager(form, width, device):
     check_round_trip(form, {torch.float32: 7.0}, device, lambda fn: fn, width)
 
 
+@pytest.mark.quick("cpu", "cuda")
 def test_strided_inputs(target):
     form = Form(trailing=(4,))
     values = random((8, form.total), torch.float32, target.device).t()[:, ::2]
@@ -154,6 +158,7 @@ def test_strided_inputs(target):
         assert_same_bits(jagged, jagged_by_loop(form, padded))
 
 
+@pytest.mark.quick("cpu", "cuda")
 def test_padding_is_rounded_before_a_fused_consumer_sees_it(target):
     offsets = torch.tensor([0, 0, 1], device=target.device)
     values = torch.ones(1, 2, dtype=torch.bfloat16, device=target.device)
@@ -184,7 +189,8 @@ def nested_lists(depth):
     return offsets, places
 
 
-@pytest.mark.parametrize("depth", [2, 5])
+@pytest.mark.quick("mps")
+@pytest.mark.parametrize("depth", full_but([2, 5], 2))
 def test_several_jagged_dims(depth, target):
     offsets, places = nested_lists(depth)
     offsets, widths = [level.to(target.device) for level in offsets], [2, *[3] * (depth - 1)]
@@ -210,6 +216,7 @@ def test_several_jagged_dims(depth, target):
     assert target.fallbacks() == []
 
 
+@pytest.mark.quick("cuda")
 def test_sizes_that_were_not_given_are_read_from_the_offsets(target):
     form = Form()
 
@@ -226,6 +233,7 @@ def test_sizes_that_were_not_given_are_read_from_the_offsets(target):
         assert_matches(values.grad, values.cpu().cos())
 
 
+@pytest.mark.quick("mps")
 def test_aten_conversions_compile_under_inference_mode(target):
     form = Form(trailing=(2, 2))
     with torch.inference_mode():
@@ -322,6 +330,7 @@ def test_packing_a_padded_batch(by, compiled):
     assert torch.equal(padded.grad, mask[..., None].expand(4, 7, 2).float())
 
 
+@pytest.mark.quick("cuda")
 def test_from_padded_with_a_total_does_not_sync(target):
     padded, lengths = (
         torch.randn(3, 4, 2, device=target.device),

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from harness import DeviceAssertion, is_present
+from harness import DeviceAssertion, full_but, is_present
 
 from inductor_nt import ops
 from inductor_nt._kernels import choice, triton_device
@@ -39,7 +39,10 @@ def gpu(request):
     "form",
     [
         Form((4, 4300, 0, 6, 1), (3,), margins=True),
-        Form((4, 1100, 0, 6), (2, 35), holes=True, margins=True, index_dtype=torch.int32),
+        pytest.param(
+            Form((4, 1100, 0, 6), (2, 35), holes=True, margins=True, index_dtype=torch.int32),
+            marks=pytest.mark.full,
+        ),
         Form((0, 2, 9) * 4, (16,)),
         Form((5,), (), margins=True),
     ],
@@ -56,7 +59,11 @@ def test_nan_infinities_and_ties(gpu):
 
 
 @pytest.mark.parametrize(
-    "dtype", [torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float64], ids=str
+    "dtype",
+    full_but(
+        [torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float64], torch.bool, torch.bfloat16
+    ),
+    ids=str,
 )
 def test_reductions_and_scans_in_each_kind_of_dtype(dtype, gpu):
     names = ("sum", "prod", "amax", "amin", "any", "cumsum", "softmax")
@@ -104,7 +111,9 @@ def test_bad_offsets_trip_a_device_assertion(name, launched):
     assert launched
 
 
-@pytest.mark.parametrize("dtype, width", [(torch.bfloat16, 128), (torch.float32, 1)], ids=str)
+@pytest.mark.parametrize(
+    "dtype, width", [(torch.bfloat16, 128), pytest.param(torch.float32, 1, marks=pytest.mark.full)], ids=str
+)
 def test_kernels_compile_for_a_gpu(dtype, width, monkeypatch):
     monkeypatch.setattr(choice, "_has_kernels", lambda device: True)
     built = triton_jit.compile_launches(monkeypatch, capability=90)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from harness import full_but
 
 from inductor_nt import ops
 
@@ -10,7 +11,8 @@ from .kernel_checks import FOLDS, check_folds, check_products, nan_infinities_an
 from .op_table import lowest
 
 
-@pytest.mark.parametrize("trailing", [(3,), (2, 35)], ids=str)
+@pytest.mark.quick("cpu", "mps")
+@pytest.mark.parametrize("trailing", full_but([(3,), (2, 35)], (2, 35)), ids=str)
 def test_sequences_of_several_tiles(trailing, target):
     """One compilation serves batches of any size. The long sequence has several tiles on every back end."""
     compiled = target.compile(run_folds(FOLDS), dynamic=True)
@@ -22,7 +24,7 @@ def test_sequences_of_several_tiles(trailing, target):
     assert target.fallbacks() == target.host_syncs() == []
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", full_but([torch.float32, torch.bfloat16], torch.bfloat16), ids=str)
 def test_softmax_of_a_producer_with_and_without_a_consumer(dtype, target):
     """A result that is returned has a kernel of its own. One that is only read is never stored."""
     form = Form(sizes=(3, 0, 1100, 40), trailing=(20,), holes=True, margins=True)
@@ -43,11 +45,13 @@ def test_softmax_of_a_producer_with_and_without_a_consumer(dtype, target):
     assert [buffer.shape for buffer in target.allocations()].count(x.shape) == 1
 
 
+@pytest.mark.quick("cuda")
 def test_a_single_sequence(target):
     form, names = Form(sizes=(5,), trailing=(), margins=True), ["sum", "cumsum", "row ids"]
     check_folds(names, form, form.values(device=target.device), target.compile(run_folds(names)))
 
 
+@pytest.mark.quick("cuda")
 def test_a_result_of_one_element_with_a_fused_consumer(target):
     values, offsets = torch.arange(9.0, device=target.device), torch.tensor([2, 7], device=target.device)
 
@@ -58,11 +62,13 @@ def test_a_result_of_one_element_with_a_fused_consumer(target):
     assert [result.tolist() for result in results] == [[41.0], [2.0], [4]]
 
 
+@pytest.mark.quick("cpu", "mps")
 def test_nan_infinities_and_ties(target):
     form, values = nan_infinities_and_ties(long=600)
     check_folds(FOLDS, form, values.to(target.device), target.compile(run_folds(FOLDS)))
 
 
+@pytest.mark.quick("cpu", "cuda")
 def test_integers_and_bool_stay_exact(target):
     form = Form(sizes=(3, 0, 300), trailing=(5,))
     big = form.values(torch.int64) + 2**54 + 1
@@ -81,6 +87,7 @@ def test_integers_and_bool_stay_exact(target):
     assert target.fallbacks() == []
 
 
+@pytest.mark.quick("cuda", "mps")
 def test_half_precision_accumulates_in_float32(target):
     """In bfloat16, 256 + 1 is 256."""
     values = torch.ones(1000, 2, dtype=torch.bfloat16, device=target.device)
@@ -95,12 +102,14 @@ def test_half_precision_accumulates_in_float32(target):
         ]
 
 
+@pytest.mark.quick("cpu")
 @pytest.mark.targets("cpu", "cuda")
 def test_float64(target):
     form, names = Form(sizes=(3, 0, 300)), ["sum", "softmax", "cumsum"]
     check_folds(names, form, form.values(torch.float64, target.device), target.compile(run_folds(names)))
 
 
+@pytest.mark.quick("cuda")
 def test_ties_in_a_rounded_producer_share_the_gradient(target):
     """Rounding makes ties that a kernel which kept the product in float32 would not see."""
     offsets = torch.tensor([0, 3], device=target.device)
@@ -111,7 +120,11 @@ def test_ties_in_a_rounded_producer_share_the_gradient(target):
 
 @pytest.mark.parametrize(
     "dtype, heads, depth, width",
-    [(torch.float32, (2,), 70, 37), (torch.bfloat16, (), 16, 130), (torch.float32, (), 1, 1)],
+    [
+        (torch.float32, (2,), 70, 37),
+        pytest.param(torch.bfloat16, (), 16, 130, marks=pytest.mark.quick("cpu")),
+        pytest.param(torch.float32, (), 1, 1, marks=pytest.mark.full),
+    ],
     ids=str,
 )
 def test_products(dtype, heads, depth, width, target):
@@ -123,6 +136,7 @@ def test_products(dtype, heads, depth, width, target):
     assert target.fallbacks() == []
 
 
+@pytest.mark.quick("cuda")
 def test_products_of_constant_and_expanded_operands(target):
     form = Form()
     x, (offsets, _) = form.values(device=target.device), form.layout(target.device)
@@ -157,6 +171,7 @@ def test_producers_and_consumers_fuse_into_a_reduction(target):
     assert all(buffer.numel <= 8 for buffer in target.allocations()[:-1])
 
 
+@pytest.mark.quick("cuda")
 def test_consumers_of_any_layout_see_the_result(target):
     form = Form(trailing=(2, 4))
     x, (offsets, _) = form.values(device=target.device), form.layout(target.device)
@@ -194,6 +209,7 @@ def test_producers_with_gathers_masks_and_random_numbers(target):
     assert_matches(noise_sums, torch.stack([part.sum(0) for part in form.split(exact(noise))]))
 
 
+@pytest.mark.quick("mps")
 def test_row_ids_are_computed_once_for_each_offsets_tensor(target):
     def gather(q, padded, offsets):
         return ops.broadcast(q, offsets, 16) + ops.from_padded(padded, offsets, 16), ops.row_ids(offsets, 16)
@@ -205,6 +221,7 @@ def test_row_ids_are_computed_once_for_each_offsets_tensor(target):
     assert [buffer.dtype for buffer in target.allocations()].count(torch.int32) == 1
 
 
+@pytest.mark.quick("mps")
 def test_offsets_that_change_within_a_graph_are_read_again(target):
     def both(offsets):
         before = ops.row_ids(offsets, 4)

@@ -1,6 +1,7 @@
 """Every row of the op table against the per-sequence loop, values and gradients."""
 
 import functools
+import itertools
 import operator
 import re
 from pathlib import Path
@@ -107,7 +108,7 @@ def test_a_broadcast_puts_no_nan_into_unused_rows(fn, device):
     assert check_rows([row], Form(margins=True), torch.float32, device, edit=torch.Tensor.nan_to_num_)
 
 
-@pytest.mark.parametrize("holes", [False, True])
+@pytest.mark.parametrize("holes", [pytest.param(False, marks=pytest.mark.full), True])
 def test_integers_are_not_divided_by_the_zeros_in_unused_rows(holes, device):
     def divisions(t):
         q, ramp = t.q.abs() + 1, (t.y.abs() + 1).cumsum(1)
@@ -133,6 +134,7 @@ def test_activation_checkpointing(device):
     assert check_rows(ROWS, FORMS["holes"], torch.float32, device, wrap)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("form", ["transposed", "1d", "all_empty"])
 def test_traces_as_one_graph(form):
     """With `dynamic`, the number of the ragged dim is symbolic too."""
@@ -156,9 +158,23 @@ DENSE_OPS = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_compiled(family, target):
-    form, rows = Form(sizes=(3, 0, 23, 1, 5, 2, 2), holes=True, margins=True), rows_of(family)
+def graphs():
+    """The rows that share a compilation.
+
+    They are the same compositions of primitives on every back end, so `make test` gives each family to one. It
+    takes each op's first row, and of the ops that only run a dense op on the values, every fourth.
+    """
+    for family, target in zip(FAMILIES, itertools.cycle(["mps", "cuda", "cpu"])):
+        firsts = list({row.op: row for row in reversed(rows_of(family))}.values())[::-1]
+        quick = [row for row in firsts if not row.rowwise] + [row for row in firsts if row.rowwise][::4]
+        yield pytest.param(quick, id=family, marks=pytest.mark.quick(target))
+        if rest := [row for row in rows_of(family) if row not in quick]:
+            yield pytest.param(rest, id=f"{family}, the rest", marks=pytest.mark.full)
+
+
+@pytest.mark.parametrize("rows", list(graphs()))
+def test_compiled(rows, target):
+    form = Form(sizes=(3, 0, 23, 1, 5, 2, 2), holes=True, margins=True)
     assert check_rows(rows, form, torch.float32, target.device, target.compile)
     assert set(target.fallbacks()) <= DENSE_OPS
     assert not target.host_syncs() or any(row.syncs for row in rows)

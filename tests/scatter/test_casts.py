@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from harness import full_but
 
 from .compare import check_all
 
@@ -42,6 +43,7 @@ def write_rows(x, sources):
         x[row] = source
 
 
+@pytest.mark.quick("cuda", "mps")
 def test_every_pair_of_dtypes(target):
     dtypes = [dtype for dtype in (*FLOATS, *INTEGERS) if target.has_dtype(dtype)]
     # One dtype without vector code would make a shared C++ loop scalar. Elsewhere sharing saves compile time.
@@ -98,7 +100,7 @@ def functional(x, s):
     return [y.float() - s for y in forms]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", full_but([torch.bfloat16, torch.float16], torch.bfloat16))
 def test_rounding_is_not_fused_away(target, dtype):
     s = torch.randn(LENGTH)
     narrow, wide = torch.randn(2, LENGTH).to(dtype), torch.zeros(2, LENGTH)
@@ -114,6 +116,7 @@ def test_rounding_is_not_fused_away(target, dtype):
     check_all(target, cases)
 
 
+@pytest.mark.quick("cuda")
 @pytest.mark.targets("cpu", "cuda", "xpu")
 def test_float8_cache(target):
     def indexed(x, index, s):
@@ -138,6 +141,7 @@ def test_float8_cache(target):
     check_all(target, cases)
 
 
+@pytest.mark.full
 @pytest.mark.targets("cpu")
 @pytest.mark.filterwarnings("ignore:Torchinductor does not support code generation for complex")
 def test_other_dtypes_that_eager_accepts(target):

@@ -1,5 +1,6 @@
 """A user's op that overwrites its argument, after one of our writes, changes what it changes in eager."""
 
+import pytest
 import torch
 
 from .compare import check_all
@@ -51,6 +52,7 @@ PROGRAMS = (
 )
 
 
+@pytest.mark.quick("mps")
 def test_an_op_that_overwrites_its_argument(target):
     def arguments():
         return torch.randint(5, (10, 40)).float(), torch.randint(2, 9, (2, 4)).bfloat16()
@@ -58,6 +60,7 @@ def test_an_op_that_overwrites_its_argument(target):
     check_all(target, {program.__name__: (program, *arguments()) for program in PROGRAMS})
 
 
+@pytest.mark.quick("mps")
 def test_a_destination_laid_out_unlike_its_functional_copy(target):
     def add_rows(x, index, s):
         x.index_add_(0, index, s)

@@ -143,12 +143,14 @@ def loop_sizes(cases):
     return [size for size in sizes if size]
 
 
+@pytest.mark.full
 def test_work_does_not_grow_with_the_destination():
     small, large = loop_sizes(forms(100)), loop_sizes(forms(1000))
     assert len(small) >= len(forms(100))
     assert small == large
 
 
+@pytest.mark.quick("cuda")
 def test_forms_with_dynamic_shapes(target):
     chosen = (
         "step",
@@ -165,6 +167,7 @@ def test_forms_with_dynamic_shapes(target):
     assert all(allocation.shape == () for allocation in target.allocations())
 
 
+@pytest.mark.quick("mps")
 def test_cache_over_layers_compiles_once_for_every_position_and_length(target):
     compiled = target.compile(layers, dynamic=True)
     expected = data(3, 2, 5, 64, 8, dtype=torch.float16)
@@ -178,6 +181,7 @@ def test_cache_over_layers_compiles_once_for_every_position_and_length(target):
     assert max(allocation.numel for allocation in target.allocations()) <= 2 * 5 * 8
 
 
+@pytest.mark.quick("mps")
 def test_position_from_a_tensor(target):
     def write(x, s, position):
         start = position.item()
@@ -190,6 +194,7 @@ def test_position_from_a_tensor(target):
     assert target.allocations() == []
 
 
+@pytest.mark.quick("cuda")
 @pytest.mark.targets("cuda", "mps")
 def test_stores_of_one_shape_share_a_kernel(target):
     def interleave(x, s):
@@ -217,6 +222,7 @@ def into_empty(s):
     return torch.empty(4, 8, device=s.device)[:, ::2].copy_(s)
 
 
+@pytest.mark.quick("mps")
 def test_a_new_destination_is_the_only_allocation(target):
     def after_matmul(a, s):
         y = a @ a.t()

@@ -63,7 +63,8 @@ def test_eager(device, dtype):
     check_round_trip(round_trip(ops.copy_to_padded_, ops.copy_from_padded_), device, dtype)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.quick("cuda", "mps")
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_compiled_in_place(target, dynamic):
     dtype = torch.bfloat16 if dynamic or target.name == "mps" else torch.float8_e4m3fn
     compiled = target.compile(round_trip(ops.copy_to_padded_, ops.copy_from_padded_), dynamic=dynamic)
@@ -72,6 +73,7 @@ def test_compiled_in_place(target, dynamic):
     assert max(allocation.numel for allocation in target.allocations()) <= TOTAL
 
 
+@pytest.mark.quick("mps")
 def test_gradients(target):
     def run(copy_to_, copy_from_, padded, values, other, offsets, lengths, starts):
         written = copy_to_(padded.clone(), values, offsets, starts, lengths=lengths)
@@ -124,6 +126,7 @@ def test_bad_arguments(change, error, message):
             function(offsets=LAYOUTS["packed"][0], **given)
 
 
+@pytest.mark.quick("cuda")
 def test_njt_destinations(target):
     def run(same, sliced, holes, source):
         same.copy_(source)

@@ -16,6 +16,7 @@ def rows_mask(rows, *true):
     return mask
 
 
+@pytest.mark.quick("cpu")
 def test_masks(target):
     def expanded(x, mask, s):
         in_place(x[1], mask.unsqueeze(-1).expand_as(x[1]), s)
@@ -41,6 +42,7 @@ def test_masks(target):
     assert max(allocation.numel for allocation in target.allocations()) < x.numel()
 
 
+@pytest.mark.quick("mps")
 def test_dynamic_shapes(target):
     compiled = target.compile(in_place, dynamic=True)
     for rows, width, count in ((40, 70, 3), (100, 65, 70), (33, 3, 9)):

@@ -38,12 +38,14 @@ def test_deterministic_mode(device):
     assert max(allocation.numel for allocation in target.allocations()) <= 4 * 20
 
 
+@pytest.mark.full
 @pytest.mark.targets("cpu")
 def test_cpp_wrapper(target):
     cases = {**some_forms(), "masked": (in_place, torch.zeros(40, 70), rows_mask(40, 3), data(70))}
     check_all(target, cases, options={"cpp_wrapper": True, "cpp.threads": 2})
 
 
+@pytest.mark.quick("cuda")
 def test_reductions_and_dtypes_without_atomics(target):
     def add(x, index, s):
         x[1:].index_add_(0, index, s.to(x.dtype))

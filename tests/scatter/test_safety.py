@@ -138,6 +138,7 @@ HAZARDS = [
 ]
 
 
+@pytest.mark.quick("cpu", "cuda")
 def test_reads_and_writes_of_one_tensor(target):
     cases = {f.__name__: (f, data(9, 40), data(40, dtype=torch.bfloat16)) for f in HAZARDS}
     results, arguments = check_all(target, cases)
@@ -146,6 +147,7 @@ def test_reads_and_writes_of_one_tensor(target):
     assert all(copy.untyped_storage().data_ptr() != written for copy in results[position])
 
 
+@pytest.mark.quick("mps")
 def test_inputs_that_alias(target):
     def write_one_read_other(a, b, s):
         before = b * 2
@@ -169,6 +171,7 @@ def test_inputs_that_alias(target):
         check_all(target, cases)
 
 
+@pytest.mark.quick("cuda")
 def test_an_input_that_is_copied_and_then_overwritten(target):
     def slices(a, b):
         a[0:, :] = b[0:, :]
@@ -211,6 +214,7 @@ def test_an_input_that_is_copied_and_then_overwritten(target):
     check_all(target, cases)
 
 
+@pytest.mark.quick("mps")
 def test_returning_the_destination_copies_nothing(target):
     def update(x, s):
         x[3] = s
@@ -248,6 +252,7 @@ def test_expanded_and_overlapping_destinations_stay_on_stock(target):
             assert ours == outcome(function, make())
 
 
+@pytest.mark.quick("mps")
 def test_values_saved_for_backward(target):
     def step(x, s, w):
         before = x[:2].clone() * w
@@ -264,6 +269,7 @@ def test_values_saved_for_backward(target):
     assert all(map(same_bits, actual, gradients(step, *given)))
 
 
+@pytest.mark.quick("cuda")
 def test_gradient_through_writes(target):
     def step(a, s, index):
         y = a @ a.t()
@@ -292,6 +298,7 @@ SUMS = {
 }
 
 
+@pytest.mark.quick("cpu")
 def test_sums_of_a_strided_and_transposed_source(target):
     """With several threads, these are the atomic adds that Inductor's C++ would tile in two dims."""
     cases = {
@@ -333,6 +340,7 @@ def write_out_of_range(threads):
     assert x.sum() == len(INDEXED) * s.numel()
 
 
+@pytest.mark.full
 def test_an_index_out_of_range_raises_on_any_number_of_threads(pytestconfig):
     # In a process of its own, which an exception inside an OpenMP region would end.
     code = (
@@ -341,12 +349,14 @@ def test_an_index_out_of_range_raises_on_any_number_of_threads(pytestconfig):
     subprocess.run([sys.executable, "-c", code], cwd=pytestconfig.rootpath / "tests", check=True)
 
 
+@pytest.mark.full
 def test_random_programs_after_the_passes():
     compare_with_eager([Program(seed) for seed in ONCE_WRONG], run_rewritten_graph)
     for seed in range(0, 40, 4):
         compare_with_eager([Program(seed + i) for i in range(4)], run_rewritten_graph)
 
 
+@pytest.mark.quick("mps")
 def test_random_programs(target):
     first = {"cpu": 100, "cuda": 200, "xpu": 300, "mps": 400}[target.name]
     programs = [Program(first + i, target.has_dtype) for i in range(6)]

@@ -88,6 +88,7 @@ def test_a_kernel_that_overwrites_its_argument(target):
     check_all(target, cases)
 
 
+@pytest.mark.full
 def test_a_destination_that_is_not_contiguous(target):
     """Stock is wrong on other such programs, even with no write in them: see docs/casting-scatter.md."""
     cases = {
@@ -99,6 +100,7 @@ def test_a_destination_that_is_not_contiguous(target):
     check_all(target, cases)
 
 
+@pytest.mark.full
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="stock gives the kernel other rows")
 def test_a_clone_of_part_of_such_a_destination(target):
     check_all(target, {"rows": case(on_a_clone_of_some_rows, scatter_rows, integers(9, 12)[:, 3:9])})
