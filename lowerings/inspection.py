@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
@@ -21,8 +22,10 @@ _SYNC_HINT = "a size is read from the device; pass max_seqlen, output_size, widt
 _FALLBACK_HINT = (
     "Inductor calls the eager kernel, so its operands are stored; rewrite it in ops that have a lowering"
 )
-# Library kernels that beat generated code, and so are no loss.
-_LIBRARY_KERNELS = ("attention", "mm", "convolution", "linear", "inductor_seeds", "randint")
+# Library kernels that beat generated code, and so are no loss. Each is a whole word of an op's name.
+_LIBRARY_KERNELS = re.compile(
+    r"(?<![a-z])(attention|(add|addb|b|baddb)?mm|convolution|linear|inductor_seeds|randint)(?![a-z])"
+)
 
 
 def compile_and_inspect(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, list[Any]]:
@@ -56,6 +59,13 @@ def _compile(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     return compile_fx(graph, inputs, config_patches={"fx_graph_cache": False, "fx_graph_remote_cache": False})
 
 
+def _is_library_kernel(name: str) -> bool:
+    namespace, op = name.split(".")[:2] if "." in name else ("", name)
+    return namespace in ("aten", "prims", "inductor_nt", "mkl", "mkldnn") and bool(
+        _LIBRARY_KERNELS.search(op)
+    )
+
+
 def _source(origins: Any) -> str | None:
     return next(filter(None, (source_line(node.meta.get("stack_trace")) for node in origins)), None)
 
@@ -76,7 +86,7 @@ def _inspect(graph: Any, found: dict[str, list[Any]]) -> None:
                 found["host_syncs"].append(
                     Finding(name, _source(own), "the size of its result depends on the data")
                 )
-            if not any(word in name for word in _LIBRARY_KERNELS):
+            if not _is_library_kernel(name):
                 found["fallbacks"].append(Finding(name, _source(own), _FALLBACK_HINT))
         elif isinstance(operation, ir.ComputedBuffer) and operation.get_name() not in graph.removed_buffers:
             for pad in (node for node in origins if node.target is _primitives.to_padded):

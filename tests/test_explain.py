@@ -49,3 +49,21 @@ def test_declined_ops_and_the_backward_pass_are_reported_and_logged(caplog):
     assert any(kernel.endswith("(backward)") for kernel in report.kernels)
     assert "declined inductor_nt.segment_reduce.default: uint64" in caplog.text
     assert report.padded_buffers == report.host_syncs == []
+
+
+@torch.library.custom_op("test_explain::my_linear", mutates_args=())
+def my_linear(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+my_linear.register_fake(torch.empty_like)
+
+
+def test_only_library_kernels_are_left_out_of_the_fallbacks():
+    def lookalikes(x):
+        attended = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+        return x.cummax(0).values, x.cummin(0).values, my_linear(x), attended, x @ x
+
+    report = inductor_nt.explain(lookalikes, torch.rand(2, 2, 4, 4))
+    found = {finding.op for finding in report.fallbacks}
+    assert found == {"aten.cummax", "aten.cummin", "test_explain.my_linear"}
