@@ -9,7 +9,8 @@ from ._nested import from_padded, positions
 from ._nn import convert
 from ._plugin import activation as _activation
 from ._plugin.activation import disable, enable, is_enabled
+from ._unpad.api import unpad
 
-__all__ = ["convert", "disable", "enable", "explain", "from_padded", "is_enabled", "ops", "positions"]
+__all__ = ["convert", "disable", "enable", "explain", "from_padded", "is_enabled", "ops", "positions", "unpad"]
 
 _activation.start()

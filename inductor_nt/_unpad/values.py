@@ -1,0 +1,153 @@
+"""A node's two forms, packed and dense, and the moves between them.
+
+The packed form has the node's rank, with 1 for B and N for S, so ops keep their dim arguments. It is always
+exact. The dense form of a packed node has zeros at padded positions, and `doubts` follows where those go.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node, Proxy
+from torch.fx.node import map_arg
+
+from .analysis import Analysis
+from .axes import Place
+from .builder import Builder
+from .carries import Dims
+from .nodes import hint, is_size, rank, shape, value
+
+
+class Packing(NamedTuple):
+    """The inputs that describe one mask."""
+
+    keep: Proxy  # (B, S)
+    offsets: Proxy  # (B + 1,)
+    slots: Proxy  # (N,): each row's index into the B x S positions.
+
+
+class Values:
+    def __init__(
+        self, analysis: Analysis, places: dict[Node, list[Place]], masks: int, has_spare_rows: bool
+    ) -> None:
+        self.analysis, self.axes, self.places = analysis, analysis.axes, places
+        self.builder = builder = Builder(analysis.traced)
+        self.packings = [Packing(builder.input(), builder.input(), builder.input()) for _ in range(masks)]
+        self.has_spare_rows = has_spare_rows
+        self.rows: dict[Node, Proxy] = {}
+        self.computed: dict[Node, Proxy] = dict(builder.inputs)
+
+    def place(self, node: Node) -> Place | None:
+        places = self.places.get(node, ())
+        return places[0] if len(places) == 1 else None
+
+    def dense(self, node: Node) -> Proxy:
+        return self.computed[node] if node in self.computed else self.scatter(node)
+
+    def repeat(self, node: Node, operands: Sequence[Any], is_shared: bool = False) -> Proxy:
+        """The node's op on other operands."""
+        if node.op == "get_attr":
+            return self.builder.create_proxy("get_attr", node.target, (), {})
+        given = iter(operands)
+        args, kwargs = map_arg((node.args, node.kwargs), lambda _: next(given))
+        return self.builder.call_as(node, node.target, args, kwargs, is_shared)
+
+    def total(self, place: Place) -> Proxy:
+        return self.builder.size_of(self.packings[place.mask].slots, 0)
+
+    def packed_shape(self, node: Node) -> list[Any]:
+        return self._merged(node, self._packed_factors(node))
+
+    def spread(self, node: Node) -> Proxy:
+        """The kept positions, as a tensor that broadcasts against the node."""
+        place, factors = self._place(node), self.axes.factors[node]
+        keep = self.packings[place.mask].keep
+        keep = keep.t() if place.batch is not None and place.batch > place.position else keep
+        dims = {factors[index].dim for index in place[1:] if index is not None}
+        own = [factor.size if index in place[1:] else 1 for index, factor in enumerate(factors)]
+        whole = [factor.size if factor.dim in dims else 1 for factor in factors]
+        return keep.reshape(own).expand(whole).reshape(self._merged(node, whole))
+
+    def take(self, x: Node, node: Node, dims: Dims) -> Proxy:
+        """The rows of `node` from the dense form of `x`, whose `dims` line up with the node's and include S."""
+        place, factors = self._place(node), self.axes.factors[node]
+        packed = self._packed_factors(node)
+        split: list[Any] = []
+        found: dict[int | None, int] = {}
+        sizes: list[Any] = []
+        for size, dim in zip(shape(x), dims):
+            own = [] if is_size(size, 1) else self.axes.in_dim(node, dim)
+            found |= {index: len(split) + step for step, index in enumerate(own)}
+            split += [factors[index].size for index in own] or [size]
+            sizes.append(_product([packed[index] for index in own] or [size]))
+        dense = self.dense(x) if len(split) == rank(x) else self.dense(x).reshape(split)
+        batch, position = self._coordinates(place)
+        if place.position not in found:  # One value for each sequence, to be broadcast along it.
+            rows = dense.movedim(found[place.batch], 0)[batch].unsqueeze(found[place.batch] + 1)
+            return self._along_position(rows, x, node, dims, sizes)
+        s = found[place.position]
+        if place.batch in found:
+            b = found[place.batch]
+            rows = dense.movedim((b, s), (0, 1))[batch, position].unsqueeze(0).movedim((0, 1), (b, s))
+        else:
+            rows = dense.index_select(s, position)
+        return rows if len(split) == rank(x) else rows.reshape(sizes)
+
+    def scatter(self, node: Node) -> Proxy:
+        place, factors = self._place(node), self.axes.factors[node]
+        packing, rows = self.packings[place.mask], self.rows[node].reshape(self._packed_factors(node))
+        lead = tuple(index for index in place[1:] if index is not None)
+        front, outer = tuple(range(len(lead))), [factors[index].size for index in lead]
+        rest = [factor.size for index, factor in enumerate(factors) if index not in lead]
+        rows = rows.movedim(lead, front).reshape([self.total(place), *rest])
+        if self.has_spare_rows:
+            is_spare = ~packing.keep.flatten()[packing.slots]
+            rows = rows.masked_fill(is_spare.view([-1, *(1 for _ in rest)]), 0)
+        filled = rows.new_zeros([_product(outer), *rest]).index_put((packing.slots,), rows)
+        dense = filled.view([*outer, *rest]).movedim(front, lead).reshape(list(shape(node)))
+        # Later views rely on the order of the strides.
+        order = sorted(range(rank(node)), key=lambda dim: -hint(value(node).stride(dim)))
+        return dense.permute(order).contiguous().permute([order.index(dim) for dim in range(rank(node))])
+
+    def _along_position(self, rows: Proxy, x: Node, node: Node, dims: Dims, sizes: list[Any]) -> Proxy:
+        """From (N, *the packed shape of x) to the node's rank, with N at the place of S."""
+        dim = self.axes.factors[node][self._place(node).position].dim
+        rows = rows.reshape([-1, *(1,) * (rank(node) - rank(x)), *sizes])
+        return rows.transpose(0, dim + 1).squeeze(0)
+
+    def _coordinates(self, place: Place) -> tuple[Proxy, Proxy]:
+        packing = self.packings[place.mask]
+        width = self.builder.size_of(packing.keep, 1)
+        return torch.div(packing.slots, width, rounding_mode="trunc"), packing.slots % width  # type: ignore[call-overload]
+
+    def _place(self, node: Node) -> Place:
+        (place,) = self.places[node]
+        return place
+
+    def _packed_factors(self, node: Node) -> list[Any]:
+        place = self._place(node)
+        sizes: dict[int | None, Any] = {place.batch: 1, place.position: self.total(place)}
+        return [sizes.get(index, factor.size) for index, factor in enumerate(self.axes.factors[node])]
+
+    def _merged(self, node: Node, sizes: list[Any]) -> list[Any]:
+        return [
+            _product([sizes[index] for index in self.axes.in_dim(node, dim)]) for dim in range(rank(node))
+        ]
+
+
+def _product(sizes: list[Any]) -> Any:
+    # A proxy can be multiplied by a symbolic size, but not the other way round.
+    wide = sorted(
+        (size for size in sizes if type(size) is not int or size != 1), key=lambda s: not isinstance(s, Proxy)
+    )
+    return functools.reduce(operator.mul, wide) if wide else 1
+
+
+def combine(function: Callable[[Any, Any], Any], *parts: Proxy | None) -> Proxy | None:
+    """Fold the parts that exist."""
+    present = [part for part in parts if part is not None]
+    return functools.reduce(function, present) if present else None

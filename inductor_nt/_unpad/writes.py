@@ -1,0 +1,107 @@
+"""Ops that write in place. A write that no alias can see becomes a plain op, and the others pin their tensors."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import Graph, Node
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from .nodes import Unsupported, arguments, aten, first, has_tag, is_tensor, name_of, op_of, ops, value
+from .normalise import insert
+
+# Their schemas do not say that they update running statistics.
+_RUNNING_NORMS = ops("batch_norm instance_norm native_batch_norm")
+# The plain forms of these lack a gradient, or do not exist.
+_ONLY_IN_PLACE = ops("copy_ fill_ zero_ bernoulli_ normal_ uniform_ exponential_ random_")
+
+
+@dataclass
+class Writes:
+    """The writes that remain."""
+
+    # A write -> every node that shares memory with what it writes.
+    aliases: dict[Node, list[Node]] = field(default_factory=dict)
+    # Nodes that must run as they are and where they are: those, and whatever reads one before its last write.
+    pinned: set[Node] = field(default_factory=set)
+    inputs: set[Node] = field(default_factory=set)
+
+
+def _written(node: Node) -> list[Node]:
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return []
+    given = arguments(node)
+    if op_of(node) in _RUNNING_NORMS and (given.get("training") or given.get("use_input_stats")):
+        names = ["running_mean", "running_var"]
+    else:
+        names = [a.name for a in node.target._schema.arguments if a.alias_info and a.alias_info.is_write]
+    found: list[Node] = []
+    torch.fx.node.map_arg([given[name] for name in names], found.append)
+    return found
+
+
+def _sharing(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
+    groups, sharing = defaultdict(list), {}
+    for node in nodes:
+        results = node.meta["val"] if isinstance(node.meta.get("val"), (list, tuple)) else None
+        if is_tensor(node) and value(node).layout == torch.strided:
+            sharing[node] = groups[StorageWeakRef((results or [value(node)])[0].untyped_storage())]
+            sharing[node].append(node)
+    return sharing
+
+
+def remove_unseen(graph: Graph) -> None:
+    order = {node: place for place, node in enumerate(graph.nodes)}
+    sharing = _sharing(order)
+    for node in order:
+        targets = _written(node)
+        if len(targets) != 1 or targets[0] is not node.args[0] or op_of(node) in _ONLY_IN_PLACE:
+            continue
+        earlier = [alias for alias in sharing[targets[0]] if order[alias] < order[node]]
+        is_seen = any(
+            alias.op != "call_function" or any(order.get(user, -1) > order[node] for user in alias.users)
+            for alias in earlier
+        )
+        # Without gradients, a write keeps the history that its tensor had, and a plain op would not.
+        keeps_history = not node.meta["modes"].grad and any(
+            alias.meta.get("modes") != node.meta["modes"] for alias in earlier
+        )
+        packet = getattr(aten, name_of(node).removesuffix("_"), None)
+        plain = getattr(packet, node.target._overloadname, None)
+        if is_seen or keeps_history or plain is None or plain._schema.is_mutable:
+            if has_tag(node, torch.Tag.inplace_view):
+                raise Unsupported(f"{name_of(node)} changes a tensor's shape or history in place", node)
+            continue
+        node.target = plain
+        if has_tag(node, torch.Tag.pointwise) and len(node.all_input_nodes) > 1:  # It may now promote.
+            wide = insert(node, plain, *node.args, **node.kwargs)
+            node.target, node.args, node.kwargs = aten.to.dtype, (wide, value(node).dtype), {}
+
+
+def remaining(graph: Graph) -> Writes:
+    order = {node: place for place, node in enumerate(graph.nodes)}
+    sharing, writes = _sharing(order), Writes()
+    for node in order:
+        if targets := _written(node):
+            aliases = writes.aliases[node] = [alias for target in targets for alias in sharing[target]]
+            readers = (user for alias in aliases for user in alias.users if order[user] <= order[node])
+            writes.pinned.update(aliases, readers)
+            writes.inputs.update(alias for alias in aliases if alias.op == "placeholder")
+    return writes
+
+
+def has_effect(node: Node) -> bool:
+    """Whether the node must run although nothing uses it."""
+    if node.op != "call_function":
+        return node.op != "get_attr"
+    if op_of(node) is aten._assert_tensor_metadata:
+        return False
+    return bool(_written(node)) or (
+        node.meta.get("val") is None
+        and bool(node.all_input_nodes)
+        and is_tensor(first(node))
+        and isinstance(node.target, torch._ops.OpOverload)
+    )
