@@ -4,6 +4,7 @@ Importing this package is the whole set-up.
 """
 
 from . import ops
+from ._bucket import bucket
 from ._explain import explain
 from ._nested import from_padded, positions
 from ._nn import convert
@@ -11,6 +12,6 @@ from ._plugin import activation as _activation
 from ._plugin.activation import disable, enable, is_enabled
 from ._unpad.api import unpad
 
-__all__ = ["convert", "disable", "enable", "explain", "from_padded", "is_enabled", "ops", "positions", "unpad"]
+__all__ = ["bucket", "convert", "disable", "enable", "explain", "from_padded", "is_enabled", "ops", "positions", "unpad"]
 
 _activation.start()

@@ -6,7 +6,7 @@ import importlib
 import logging
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ._plugin import decisions
@@ -23,7 +23,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Report:
-    """What `explain` returns. For the last three lists, each finding's detail is a hint for removing it."""
+    """What `explain` returns. The detail of a padded buffer, fallback or host sync is a hint for removing it."""
 
     lowered: list[Finding]
     declined: list[Finding]
@@ -31,10 +31,17 @@ class Report:
     padded_buffers: list[Finding]
     fallbacks: list[Finding]
     host_syncs: list[Finding]
+    # For a model under `unpad`: the share of its matmul work that runs packed, and why the rest does not.
+    packed_share: float | None = None
+    stays_padded: list[Finding] = field(default_factory=list)
 
     def __str__(self) -> str:
-        lines = []
-        for name, items in vars(self).items():
+        lists = {name: items for name, items in vars(self).items() if isinstance(items, list)}
+        lines, stays_padded = [], lists.pop("stays_padded")
+        if self.packed_share is not None:
+            lines = [f"Packed: {self.packed_share:.0%} of the matmul work"]
+            lists = {"stays_padded": stays_padded} | lists
+        for name, items in lists.items():
             lines.append(f"{name.replace('_', ' ').capitalize()}: {len(items) or 'none'}")
             for item in items:
                 if isinstance(item, Finding):

@@ -14,11 +14,14 @@ from torch._inductor.graph import GraphLowering
 
 from inductor_nt import _primitives
 from inductor_nt._explain import Finding, source_line
+from inductor_nt._unpad.api import unpadded_in
+from inductor_nt._unpad.compiler import own_frame
 
 _PADDED_HINT = (
     "only pointwise ops and reductions over the padded dim can skip it; use the jagged op in its place"
 )
 _SYNC_HINT = "a size is read from the device; pass max_seqlen, output_size, width or total, if you know it"
+_UNPAD_SYNC = "the number of real positions is read, along with the checks; this one cannot be removed"
 _FALLBACK_HINT = (
     "Inductor calls the eager kernel, so its operands are stored; rewrite it in ops that have a lowering"
 )
@@ -28,7 +31,7 @@ _LIBRARY_KERNELS = re.compile(
 )
 
 
-def compile_and_inspect(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, list[Any]]:
+def compile_and_inspect(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
     found: dict[str, list[Any]] = {"kernels": [], "padded_buffers": [], "fallbacks": [], "host_syncs": []}
     stock_codegen = GraphLowering.codegen
 
@@ -37,20 +40,31 @@ def compile_and_inspect(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[
         _inspect(graph, found)
         return code
 
-    target = getattr(fn, "_orig_mod", None) or innermost_fn(fn)
+    # A back end of its own, so that no frame after a graph break is served from an earlier compilation.
+    def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        return _compile(graph, inputs)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return target(*args, **kwargs)
-
-    call.__code__ = call.__code__.replace()  # Dynamo keeps its cache on the code object.
     with (
         patch.object(GraphLowering, "codegen", codegen),
-        torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True),
         torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True),
     ):
-        # A back end of its own, so that no frame after a graph break is served from an earlier compilation.
-        torch.compile(call, backend=lambda graph, inputs: _compile(graph, inputs))(*args, **kwargs)
-    return {name: list(dict.fromkeys(items)) for name, items in found.items()}
+        if unpadded := unpadded_in(fn):
+            options = unpadded.options | {"backend": backend, "mode": None, "options": None}
+            call = unpadded.runner(options).observe(args, kwargs)[1]
+            found["host_syncs"] += [Finding("unpad", None, _UNPAD_SYNC)] * any(
+                p.is_packed for p in call.plans
+            )
+            found["stays_padded"] = [
+                Finding(op, source_line(trace), why) for op, trace, why in call.padded_places()
+            ]
+        else:
+            target = own_frame(getattr(fn, "_orig_mod", None) or innermost_fn(fn))
+            with torch._dynamo.config.patch(
+                capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True
+            ):
+                torch.compile(target, backend=backend)(*args, **kwargs)
+    remains = {name: list(dict.fromkeys(items)) for name, items in found.items()}
+    return remains | {"packed_share": call.packed_share()} if unpadded else remains
 
 
 def _compile(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:

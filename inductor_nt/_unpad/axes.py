@@ -49,7 +49,7 @@ Group = tuple[range, range]
 
 
 class Axes:
-    """Build it while Dynamo compiles, since it may add guards. `search` adds none."""
+    """Build it while Dynamo compiles, since it may add guards. `locate` adds none."""
 
     def __init__(self, graph: Graph) -> None:
         self.factors: dict[Node, list[Factor]] = {}
@@ -66,7 +66,28 @@ class Axes:
             else:
                 self._carry(node)
 
-    def search(self, seeds: Sequence[tuple[Node, Place]]) -> dict[Node, list[Place]]:
+    def locate(self, seeds: Sequence[tuple[Node, Place]]) -> dict[Node, list[Place]]:
+        """The places of every node, given those among the dims of some inputs.
+
+        By convention an argument is (B, S, ...). That never makes a place, but where the graph uses the mask
+        otherwise, as it can if S equals B or the width, both readings stand and so the node has no single one.
+        """
+        found = self._search([(node, self._as_factors(node, place)) for node, place in seeds])
+        usual = []
+        for mask, place in seeds:
+            sizes = [1 if dim is None else shape(mask)[dim] for dim in place[1:]]
+            for x in self._from_inputs:
+                if x.op != "placeholder" or list(map(hint, shape(x)[:2])) != list(map(hint, sizes)):
+                    continue
+                is_sequence_first = any(own[1:] == (1, 0) for own in found.get(x, ()))
+                if not is_sequence_first or is_size(*shape(x)[:2]):
+                    usual.append((x, self._as_factors(x, Place(place.mask, place.batch and 0, 1))))
+        for node, places in self._search(usual).items():
+            if found.get(node):
+                found[node] += [place for place in places if all(place[1:] != old[1:] for old in found[node])]
+        return found
+
+    def _search(self, seeds: Sequence[tuple[Node, Place]]) -> dict[Node, list[Place]]:
         """Every place that the seeds reach. A matrix of attention scores has two."""
         found: dict[Node, list[Place]] = defaultdict(list)
         pending = sorted(seeds, key=lambda seed: -seed[1].mask)  # Where two masks meet, the first one counts.
@@ -81,7 +102,7 @@ class Axes:
     def in_dim(self, node: Node, dim: int | None) -> list[int]:
         return [index for index, factor in enumerate(self.factors[node]) if factor.dim == dim]
 
-    def as_factors(self, node: Node, place: Place) -> Place:
+    def _as_factors(self, node: Node, place: Place) -> Place:
         """A place among the dims of an input, as a place among its factors."""
         batch = None if place.batch is None else self.in_dim(node, place.batch)[0]
         return Place(place.mask, batch, self.in_dim(node, place.position)[0])
@@ -121,11 +142,16 @@ class Axes:
         old, factors, moves = self.factors[x], [], {}
         for taken, dims in _groups([factor.size for factor in old], sizes):
             wide = [dim for dim in dims if not is_size(sizes[dim], 1)]
-            if len(wide) == 1:
-                moves |= {index: len(factors) + step for step, index in enumerate(taken)}
-                factors += [Factor(wide[0], old[index].size) for index in taken]
-            else:
-                factors += [Factor(dim, sizes[dim]) for dim in wide]
+            left = sizes[wide[0]] if wide else 1
+            # Where dims are cut anew, leading factors can stay whole: (B, H * D) -> (B * H, D) keeps B.
+            for index in taken:
+                if len(wide) > 1 and not is_size(left % old[index].size, 0):
+                    break
+                moves[index], left = len(factors), left // old[index].size
+                factors.append(Factor(wide[0], old[index].size))
+            if len(wide) > 1:
+                factors += [] if is_size(left, 1) else [Factor(wide[0], left)]
+                factors += [Factor(dim, sizes[dim]) for dim in wide[1:]]
         self.factors[node] = factors
         self._link(x, node, moves)
 

@@ -20,7 +20,9 @@ from torch._dynamo.eval_frame import skip_code
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .axes import Place
+from .doubts import READ_AFTER_BREAK
 from .masks import Masks
+from .nodes import name_of
 from .runtime import Modes
 
 _METADATA = {
@@ -137,6 +139,19 @@ class Call:
         total = sum(count for _, count, _ in work)
         return sum(count for _, count, is_packed in work if is_packed) / total if total else 0.0
 
+    def padded_places(self) -> list[Note]:
+        """The causes of padding, then each product that ran padded."""
+        reason = (
+            f"its padded positions are needed: {self.notes[0].reason}" if self.notes else "no rule packs it"
+        )
+        work = [item for plan in self.plans for item in plan.work()]
+        padded = [
+            Note(name_of(node), node.meta.get("stack_trace"), reason)
+            for node, _, is_packed in work
+            if not is_packed
+        ]
+        return self.notes + padded
+
     def places(self, x: Tensor) -> Sequence[Place]:
         return self._entries[id(x)].places if id(x) in self._entries else ()
 
@@ -177,7 +192,7 @@ class Call:
                 x.data = exact.detach()
             entry.exact = exact
             self.mark(exact, entry.places)
-            self.notes.append(Note("graph break", None, "padded positions are read after a graph break"))
+            self.notes.append(Note("graph break", None, READ_AFTER_BREAK))
         return entry.exact
 
     def apply(self, func: Any, args: Any, kwargs: Any) -> Any:

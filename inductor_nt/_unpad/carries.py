@@ -146,7 +146,7 @@ def _einsum(node: Node) -> list[Dims] | None:
 def _attention(node: Node) -> list[Dims] | None:
     if any(rank(x) != rank(node) for x in operands(node)[:3]):
         return None
-    query, key, values, *mask = operands(node)
+    query, key, _, *mask = operands(node)
     keys = _except(key, [-1, -2, *([-3] if arguments(node).get("enable_gqa") else [])])
     return [_except(query, [-1]), keys, keys, *((*_broadcast(x, node)[:-1], None) for x in mask)]
 

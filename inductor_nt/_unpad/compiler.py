@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-# Under CUDA graphs, N is rounded up to this many sizes between one power of two and the next.
-_SIZES_PER_DOUBLING = 4
+from .._ops.layouts import bucket_size
 
 
 def own_frame(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,8 +35,7 @@ class Compiler:
 
     def rows_for(self, kept: int, positions: int) -> int:
         """N. A CUDA graph is recorded for each, so then there are few."""
-        step = max(2 ** kept.bit_length() // (2 * _SIZES_PER_DOUBLING), 64) if self.rounds_rows else 1
-        return min(-(-kept // step) * step, positions)
+        return min(bucket_size(kept), positions) if self.rounds_rows else kept
 
     def model(self, module: GraphModule) -> Callable[..., Any]:
         return torch.compile(own_frame(module.forward), fullgraph=True, dynamic=True, **vars(self))

@@ -11,13 +11,15 @@ import enum
 import operator
 from typing import NamedTuple
 
-import torch
 from torch.fx import Node, Proxy
 
 from . import carries as table
 from .facts import Facts, lift, moved_operands
 from .nodes import arguments, aten, first, name_of, op_of, operands, rank, value
 from .values import combine
+
+READ_AFTER_BREAK = "padded positions are read after a graph break"
+LABEL_ON_PADDING = "a padded position has a label that is not ignored"
 
 
 class Extent(enum.IntEnum):
@@ -81,7 +83,7 @@ class Doubts:
         if doubt.cause is None:
             reason = f"{name_of(cause)} may read across positions, padded ones included"
         elif op_of(cause) in table.LOSSES:
-            reason = "a padded position has a label that is not ignored"
+            reason = LABEL_ON_PADDING
         else:
             reason = f"{name_of(cause)} brings padded positions into a result"
         if doubt.extent >= hopeless:
@@ -95,7 +97,7 @@ class Doubts:
             return any(
                 self.values.place(x) and self.facts.zeros(x) is not None for x in operands(node)
             ) or self._inherits(node)
-        return bool(self.facts.branches(node)) or self._inherits(node)
+        return op_of(node) in table.LOSSES or bool(self.facts.branches(node)) or self._inherits(node)
 
     def _inherits(self, node: Node) -> bool:
         is_cheap = table.is_pointwise(node) or (self.facts.is_move(node) and op_of(node) not in table.SPLITS)
@@ -109,6 +111,7 @@ class Doubts:
         doubts = {x: doubt for x in operands(node) if (doubt := self.of(x))}
         has_rule = table.is_reshape(node) or self.values.axes.carries.get(node) is not None
         has_rule = has_rule and node not in self.values.analysis.writes.pinned
+        has_rule = has_rule and not (op_of(node) is operator.getitem and first(node) in self.values.rows)
         for x in list(doubts):
             # A wrong index could also be out of range.
             is_index = (
@@ -189,7 +192,7 @@ class Doubts:
             table.is_pointwise(node) and op_of(node) not in table.COPIES and not self.facts.is_masked(node)
         )
         return [
-            torch.masked_fill(self.values.dense(x), self.where(x), 1)
+            self.values.dense(x).masked_fill(self.where(x), 1)
             if is_arithmetic and node in self.found and self.has(x) and value(x).is_floating_point()
             else self.values.dense(x)
             for x in operands(node)

@@ -147,7 +147,11 @@ class Facts:
                 return combine(operator.add, part(chosen[1]), part(chosen[2]))
             yes, no = part(chosen[1]), part(chosen[2])
             condition = lift(self.compact(chosen[0]), chosen[0], node)
-            return None if yes is None and no is None else torch.where(condition, _or_zero(yes), _or_zero(no))
+            return (
+                None
+                if yes is None and no is None
+                else self.values.builder.call(torch.where, condition, _or_zero(yes), _or_zero(no))
+            )
         if self.is_move(node):
             return self.move(node, part, 0)
         if patterns.branches(node):

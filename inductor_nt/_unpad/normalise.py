@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx import Node
@@ -113,14 +113,19 @@ def _einsum(node: Node) -> _Spelling:
         return None
     if not same_size(shape(tensors[0])[left.index(summed[0])], shape(tensors[1])[right.index(summed[0])]):
         return None
-    a = insert(node, aten.permute.default, tensors[0], [left.index(x) for x in batch + rows + summed])
-    b = insert(node, aten.permute.default, tensors[1], [right.index(x) for x in batch + summed + columns])
+
+    def permuted(x: Node, own: Sequence[str], wanted: Sequence[str]) -> Node:
+        order = [own.index(label) for label in wanted]
+        return x if order == sorted(order) else insert(node, aten.permute.default, x, order)
+
+    a = permuted(tensors[0], left, batch + rows + summed)
+    b = permuted(tensors[1], right, batch + summed + columns)
     a = a if rows else insert(node, aten.unsqueeze.default, a, -2)
     b = b if columns else insert(node, aten.unsqueeze.default, b, -1)
     product = insert(node, aten.matmul.default, a, b)
     product = product if rows else insert(node, aten.squeeze.dim, product, -2)
     product = product if columns else insert(node, aten.squeeze.dim, product, -1)
-    return aten.permute.default, (product, [(batch + rows + columns).index(x) for x in out]), {}
+    return _alias(permuted(product, batch + rows + columns, out))
 
 
 _RULES: dict[Any, Callable[[Node], _Spelling]] = {

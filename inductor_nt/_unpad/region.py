@@ -148,9 +148,7 @@ class Region:
         key = seeds, partial, len(call.keeps) if seeds else 0
         if key not in self._plans:
             inputs, axes = self.analysis.inputs, self.analysis.axes
-            places = axes.search(
-                [(inputs[number], axes.as_factors(inputs[number], place)) for number, place in seeds]
-            )
+            places = axes.locate([(inputs[number], place) for number, place in seeds])
             partial_nodes = frozenset(inputs[number] for number in partial)
             self._plans[key] = Plan(
                 Setting(self.analysis, self.compiler, places, key[2], partial_nodes, self._exact_outputs)

@@ -12,7 +12,7 @@ from . import carries as table
 from . import writes
 from .analysis import HEAVY
 from .attention import Attentions, Kind
-from .doubts import Doubts, Leak
+from .doubts import LABEL_ON_PADDING, READ_AFTER_BREAK, Doubts, Leak
 from .facts import Facts
 from .nodes import arguments, aten, first, hint, is_size, is_tensor, op_of, operands, rank, shape
 from .values import Values
@@ -133,7 +133,7 @@ class Rewrite:
         if set(values.places[scores][0][1:]) & set(values.axes.in_dim(scores, 1)):
             return False
         counts = values.dense(labels) != arguments(node)["ignore_index"]
-        leak = Leak(scores, node, "a padded position has a label that is not ignored")
+        leak = Leak(scores, node, LABEL_ON_PADDING)
         self.doubts.require((counts & ~values.spread(scores).squeeze(1)).any(), leak)
         rows = values.take(labels, scores, (0, *range(2, rank(scores))))
         values.computed[node] = values.repeat(node, [values.rows[scores], rows, *map(values.dense, weight)])
@@ -147,7 +147,9 @@ class Rewrite:
         values = self.values
         if not isinstance(node, Node):
             return node
-        if is_exact or not self.is_partial(node):
+        if is_exact and self.doubts.has(node):
+            self.doubts.leaks.append(Leak(node, node, READ_AFTER_BREAK))
+        if not self.is_partial(node):
             self.doubts.require_exact(node, node)
             return values.dense(node)
         if node in values.rows:

@@ -51,13 +51,13 @@ class Runner:
         self._unpadded = torch.compile(
             own_frame(function), backend=Backend(compiler), **{"dynamic": True} | capturing
         )
-        self._warned: set[Note] = set()
+        self._warned: set[str] = set()
 
     @torch.compiler.disable
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result, call = self.observe(args, kwargs)
-        if new := [note for note in call.notes if note not in self._warned]:
-            self._warned.update(new)
+        if new := [note for note in call.notes if note.reason not in self._warned]:
+            self._warned.update(note.reason for note in new)
             where = f" at {source}" if (source := source_line(new[0].stack_trace)) else ""
             warnings.warn(
                 f"inductor_nt.unpad: all or part of this call ran padded, because {new[0].reason}{where}\n"

@@ -11,7 +11,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Node, Proxy
 from torch.fx.node import map_arg
 
@@ -122,7 +121,7 @@ class Values:
     def _coordinates(self, place: Place) -> tuple[Proxy, Proxy]:
         packing = self.packings[place.mask]
         width = self.builder.size_of(packing.keep, 1)
-        return torch.div(packing.slots, width, rounding_mode="trunc"), packing.slots % width  # type: ignore[call-overload]
+        return packing.slots.div(width, rounding_mode="trunc"), packing.slots % width
 
     def _place(self, node: Node) -> Place:
         (place,) = self.places[node]

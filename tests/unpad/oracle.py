@@ -49,7 +49,7 @@ class Pair:
 
     def _assert_close(self, got, want):
         assert len(got) == len(want) > 0
-        scale = max(1.0, *(float(x.detach().abs().max()) for x in want if x.numel()))
+        scale = max([1.0, *(float(x.detach().abs().max()) for x in want if x.numel())])
         for ours, theirs in zip(got, want):
             torch.testing.assert_close(ours, theirs, rtol=self.tolerance, atol=self.tolerance * scale / 10)
 

@@ -1,0 +1,86 @@
+"""Graph breaks: whatever runs after one may read the padded positions of a packed graph's result."""
+
+import pytest
+import torch
+
+from .oracle import Pair
+from .test_rules import FREE_OF_PADDING, Model, run, written_out
+
+eagerly = torch.compiler.disable
+
+
+def after_break(rest):
+    def broken(m, h, mask):
+        h = written_out(m, h, mask)
+        m.calls.append(None)
+        torch._dynamo.graph_break()
+        return rest(m, h, mask)
+
+    model = Model(broken)
+    model.calls = []
+    return Pair(model, backend="aot_eager")
+
+
+@pytest.fixture(autouse=True)
+def fresh_frames():
+    torch._dynamo.reset()
+
+
+@pytest.mark.parametrize("name", ["written out", "mean"])
+def test_both_graphs_are_packed(name):
+    assert run(None, "left", after_break(FREE_OF_PADDING[name])) == (1, [])
+
+
+def test_layers_in_a_loop_that_runs_eagerly():
+    def loop(m, h, mask):
+        for _ in range(2):
+            h = h + written_out(m, h, mask)
+            torch._dynamo.graph_break()
+        return m.second(h)
+
+    assert run(loop, "right") == (1, [])
+
+
+READERS = {
+    "a later graph": lambda m, h, mask: h.mean(1),
+    "eager code": eagerly(lambda m, h, mask: (2 * m.second(h)).mean(1)),
+    "a write": eagerly(lambda m, h, mask: (h.add_(h.flip(1)), h)[1]),
+    "tolist": lambda m, h, mask: h.new_tensor(h.tolist()).sum(1),
+    "a graph that cannot be rewritten": lambda m, h, mask: torch.vmap(torch.sum)(h),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_later_reader_gets_the_padded_value_and_nothing_runs_twice(name):
+    pair = after_break(READERS[name])
+    for calls in (1, 2):
+        assert any("after a graph break" in reason for reason in run(None, "right", pair).reasons)
+        assert len(pair.ours.calls) == calls
+
+
+def test_a_later_graph_whose_check_fails():
+    pair = after_break(lambda m, h, mask: h[:, 1])
+    assert run(None, "right", pair) == (1, [])
+    assert run(None, "left", pair).reasons
+
+
+def test_the_call_starts_again_if_a_graph_cannot_be_run_again():
+    def rest(m, h, mask):
+        scale = eagerly(torch.ones)(())
+        h = m.second(h * scale.clone())
+        return eagerly(lambda: (scale.add_(1), h.mean(1))[1])()
+
+    assert "started again" in run(rest, "right").reasons[0]
+
+
+def test_a_custom_gradient_is_kept():
+    class Reversed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -grad.flip(1)
+
+    assert "autograd.Function" in run(lambda m, h, mask: Reversed.apply(h), "right").reasons[0]

@@ -1,0 +1,125 @@
+"""Seeded random programs in which B, S and the width may all be equal, so that no size tells the dims apart."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from .oracle import Pair
+
+W = 4
+
+
+def attend(x, y, mask):
+    return F.scaled_dot_product_attention(x[:, None], y[:, None], y[:, None], mask.bool()[:, None, None])[
+        :, 0
+    ]
+
+
+# Each maps (B, S, W) tensors to one. These keep padding out of real positions.
+TIDY = [
+    lambda m, x, y, mask: m.linear(x),
+    lambda m, x, y, mask: m.linear(x.reshape(-1, W)).view(x.shape),
+    lambda m, x, y, mask: m.linear(x.transpose(0, 1)).transpose(0, 1),
+    lambda m, x, y, mask: F.layer_norm(x + y, (W,)),
+    lambda m, x, y, mask: x * y.sigmoid(),
+    lambda m, x, y, mask: x * mask[..., None],
+    lambda m, x, y, mask: torch.where(mask[..., None] > 0, x, 0.5),
+    lambda m, x, y, mask: torch.cat([x.chunk(2, -1)[1], y[..., :2]], -1),
+    lambda m, x, y, mask: x.softmax(-1) + y.amax(2, keepdim=True),
+    lambda m, x, y, mask: attend(x, y, mask),
+    lambda m, x, y, mask: (x @ y.mT + (mask[:, None] - 1) * 1e9).softmax(-1) @ y,
+    lambda m, x, y, mask: x + (y * mask[..., None]).sum(1, keepdim=True) / 4,
+    lambda m, x, y, mask: x + m.positions[: x.shape[1]],
+    lambda m, x, y, mask: x @ (y.mT * mask[:, None] @ y) / 4,
+]
+# These may not.
+MIXING = [
+    lambda m, x, y, mask: x + y.mean(1, keepdim=True),
+    lambda m, x, y, mask: x + y.mean(0),
+    lambda m, x, y, mask: x + y[:, :1],
+    lambda m, x, y, mask: x * y[:, -1:],
+    lambda m, x, y, mask: x.softmax(1),
+    lambda m, x, y, mask: x.flip(1),
+    lambda m, x, y, mask: x + F.pad(y, (0, 0, 1, 0))[:, :-1],
+    lambda m, x, y, mask: torch.cat([x[:, 1:], y[:, :1]], 1),
+    lambda m, x, y, mask: (x @ y.mT).softmax(-1) @ y,
+    lambda m, x, y, mask: attend(x, y, mask.roll(1, 0)),
+    lambda m, x, y, mask: x.mT.reshape(x.shape),
+    lambda m, x, y, mask: x[torch.arange(len(x)).flip(0)],
+    lambda m, x, y, mask: x * (1 - mask[..., None]) + y.cumsum(1),
+]
+# These need S = W, and S = B.
+SWAPS = {
+    "width": [
+        lambda m, x, y, mask: m.linear(x.mT).mT,
+        lambda m, x, y, mask: x + y.mT,
+        lambda m, x, y, mask: x * mask[:, None],
+        lambda m, x, y, mask: x @ y,
+    ],
+    "batch": [
+        lambda m, x, y, mask: x + y.transpose(0, 1),
+        lambda m, x, y, mask: x * mask.T[..., None],
+        lambda m, x, y, mask: attend(x.transpose(0, 1), y, mask).transpose(0, 1),
+        lambda m, x, y, mask: x + (y * mask[..., None]).sum(1),
+    ],
+}
+HEADS = [
+    lambda x, mask: (x * mask[..., None]).sum(1),
+    lambda x, mask: x.masked_fill(mask[..., None] == 0, -9).amax(1),
+    lambda x, mask: x[:, 0],
+    lambda x, mask: x.sum(1),
+    lambda x, mask: F.cross_entropy(x.mT, mask.where(mask > 0, -100)),
+    lambda x, mask: F.cross_entropy(
+        x[:, :-1].flatten(0, 1), mask.where(mask > 0, -100)[:, 1:].flatten(), reduction="sum"
+    ),
+]
+
+
+class Program(nn.Module):
+    def __init__(self, rng, equal):
+        super().__init__()
+        self.linear, self.positions = nn.Linear(W, W), nn.Parameter(torch.randn(8, W))
+        risky = MIXING + [step for name in equal for step in 2 * SWAPS[name]]
+        self.steps = [
+            (rng.choice(risky if rng.random() < 0.25 else TIDY), rng.randrange(count))
+            for count in range(1, rng.randint(3, 7))
+        ]
+        self.head = rng.choice(HEADS)
+
+    def forward(self, x, attention_mask):
+        values = [self.linear(x)]
+        for step, other in self.steps:
+            values.append(step(self, values[-1], values[other], attention_mask))
+        return values[-1], self.head(values[-1], attention_mask)
+
+
+def check(seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    equal, shape = rng.choice(
+        [(["width", "batch"], (4, 4)), (["width"], (3, 4)), (["batch"], (5, 5)), ([], (3, 6))]
+    )
+    pair = Pair(Program(rng, equal).double(), tolerance=1e-8, dynamic=rng.random() < 0.5)
+    outcomes = []
+    for is_right_padded in (True, False):
+        mask = torch.rand(shape) < 0.6
+        mask[:, rng.randrange(shape[1])] = True
+        mask = mask.long().sort(descending=True).values if is_right_padded else mask.long()
+        x = torch.randn(*shape, W, dtype=torch.double, requires_grad=True)
+        outcomes.append(pair.check((x, mask), {}, lambda out, mask=mask: (out[0][mask.bool()], out[1])))
+    assert not any("tracing" in reason for outcome in outcomes for reason in outcome.reasons)
+    return outcomes[0].share
+
+
+def test_some_programs():
+    shares = [check(seed) for seed in range(10)]
+    assert min(shares) < 1 == max(shares)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(10, 200))
+def test_many_programs(seed):
+    check(seed)
