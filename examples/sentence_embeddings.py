@@ -1,10 +1,10 @@
-"""Embed the lines of a text file with all-MiniLM-L6-v2 on jagged batches, and compare with `transformers`.
+"""Embed the lines of a text file with all-MiniLM-L6-v2, without paying for padding.
 
     pip install ".[pretrained]"
     python examples/sentence_embeddings.py [FILE] [--output embeddings.pt]
 
-The published weights go into a stock ``nn.TransformerEncoder``, which ``inductor_nt.convert`` lets run on
-jagged tensors.
+The model is that of `transformers`, unchanged, under ``inductor_nt.unpad``. It is checked and timed against the
+same model under ``torch.compile``.
 """
 
 from __future__ import annotations
@@ -31,50 +31,9 @@ MAX_TOKENS = 256  # The length at which the model's publishers cut a sentence.
 TOLERANCE = 1e-4
 
 
-class JaggedEncoder(nn.Module):
-    """A `transformers` BertModel with mean pooling, for a (B, j) jagged tensor of tokens."""
+class Encoder(nn.Module):
+    """A `transformers` encoder with mean pooling."""
 
-    def __init__(self, bert: Any) -> None:
-        super().__init__()
-        self.embeddings = bert.embeddings
-        config = bert.config
-        layer = nn.TransformerEncoderLayer(
-            config.hidden_size,
-            config.num_attention_heads,
-            config.intermediate_size,
-            activation="gelu",
-            layer_norm_eps=config.layer_norm_eps,
-            batch_first=True,
-        )
-        self.encoder = inductor_nt.convert(nn.TransformerEncoder(layer, config.num_hidden_layers))
-        for ours, theirs in zip(self.encoder.layers, bert.encoder.layer):
-            ours.load_state_dict(layer_weights(theirs))
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        tables = self.embeddings
-        x = tables.word_embeddings(tokens) + tables.token_type_embeddings.weight[0]
-        x = tables.LayerNorm(x + tables.position_embeddings(inductor_nt.positions(tokens)))
-        return F.normalize(self.encoder(x).mean(1), dim=-1)
-
-
-def layer_weights(layer: Any) -> dict[str, Tensor]:
-    """One BERT layer's weights under the names of ``nn.TransformerEncoderLayer``."""
-    projections = layer.attention.self.query, layer.attention.self.key, layer.attention.self.value
-    modules = {
-        "self_attn.out_proj": layer.attention.output.dense,
-        "norm1": layer.attention.output.LayerNorm,
-        "linear1": layer.intermediate.dense,
-        "linear2": layer.output.dense,
-        "norm2": layer.output.LayerNorm,
-    }
-    weights = {}
-    for kind in ("weight", "bias"):
-        weights[f"self_attn.in_proj_{kind}"] = torch.cat([getattr(linear, kind) for linear in projections])
-        weights |= {f"{name}.{kind}": getattr(module, kind) for name, module in modules.items()}
-    return weights
-
-
-class PaddedEncoder(nn.Module):
     def __init__(self, bert: Any) -> None:
         super().__init__()
         self.bert = bert
@@ -84,13 +43,7 @@ class PaddedEncoder(nn.Module):
         return F.normalize((x * mask.unsqueeze(-1)).sum(1) / mask.sum(1, keepdim=True), dim=-1)
 
 
-def jagged(rows: list[Tensor], device: torch.device) -> tuple[Tensor, ...]:
-    lengths = torch.tensor([0, *map(len, rows)])
-    values, offsets = torch.cat(rows).to(device), lengths.cumsum(0).to(device)
-    return (torch.nested.nested_tensor_from_jagged(values, offsets, max_seqlen=int(lengths.max())),)
-
-
-def padded(rows: list[Tensor], device: torch.device) -> tuple[Tensor, ...]:
+def collate(rows: list[Tensor], device: torch.device) -> tuple[Tensor, ...]:
     tokens = pad_sequence(rows, batch_first=True)
     mask = torch.arange(tokens.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
     return tokens.to(device), mask.long().to(device)
@@ -99,7 +52,6 @@ def padded(rows: list[Tensor], device: torch.device) -> tuple[Tensor, ...]:
 @torch.no_grad()
 def embed(
     model: Callable[..., Tensor],
-    collate: Callable[[list[Tensor], torch.device], tuple[Tensor, ...]],
     rows: list[Tensor],
     order: Tensor,
     batch: int,
@@ -185,8 +137,6 @@ def main() -> None:
     args = parse_arguments()
     lines = read_lines(args.file, args.encoding)
     tokenizer, bert = load(args.model)
-    if (bert.config.model_type, bert.config.hidden_act) != ("bert", "gelu"):
-        sys.exit(f"{args.model} is not a BERT model with GELU")
     rows = [torch.tensor(row) for row in tokenizer(lines, truncation=True, max_length=MAX_TOKENS).input_ids]
     lengths = torch.tensor([len(row) for row in rows])
     print(f"{len(rows)} sentences of {lengths.min()} to {lengths.max()} tokens, on {args.device}", flush=True)
@@ -194,9 +144,9 @@ def main() -> None:
         print(f"{cut} of them reach the model's limit of {MAX_TOKENS} tokens, where they are cut")
     orders = {"file order": torch.arange(len(rows)), "sorted by length": lengths.argsort(stable=True)}
 
-    print("compiling the jagged model", flush=True)
-    ours = torch.compile(JaggedEncoder(bert).eval().to(args.device), fullgraph=True, dynamic=True)
-    embeddings = embed(ours, jagged, rows, orders["file order"], args.batch, args.device)
+    print("compiling the unpadded model", flush=True)
+    ours = inductor_nt.unpad(Encoder(bert).eval().to(args.device), mask="mask")
+    embeddings = embed(ours, rows, orders["file order"], args.batch, args.device)
     if args.output:
         torch.save(embeddings, args.output)
         print(f"wrote a tensor of shape {tuple(embeddings.shape)} to {args.output}")
@@ -204,15 +154,15 @@ def main() -> None:
         return
 
     print("timing, and compiling the padded model", flush=True)
-    theirs = torch.compile(PaddedEncoder(bert).eval().to(args.device), dynamic=True)
-    print(f"{'':26}{'sentences/s':>12}")
+    theirs = torch.compile(Encoder(bert).eval().to(args.device), dynamic=True)
+    print(f"{'':28}{'sentences/s':>12}")
     difference = torch.zeros(())
-    for model, collate in ((ours, jagged), (theirs, padded)):
+    for form, model in (("unpadded", ours), ("padded", theirs)):
         for name, order in orders.items():
-            result, speed = measure(partial(embed, model, collate, rows, order, args.batch, args.device))
+            result, speed = measure(partial(embed, model, rows, order, args.batch, args.device))
             difference = difference.maximum((result - embeddings).abs().max())
-            print(f"{f'{collate.__name__}, {name}':26}{speed:12,.0f}", flush=True)
-    print(f"largest difference from transformers: {difference:.1e}")
+            print(f"{f'{form}, {name}':28}{speed:12,.0f}", flush=True)
+    print(f"largest difference from the padded model: {difference:.1e}")
     if not difference < TOLERANCE:
         sys.exit(f"the difference should be below {TOLERANCE}")
 

@@ -12,6 +12,17 @@ from ._plugin import activation as _activation
 from ._plugin.activation import disable, enable, is_enabled
 from ._unpad.api import unpad
 
-__all__ = ["bucket", "convert", "disable", "enable", "explain", "from_padded", "is_enabled", "ops", "positions", "unpad"]
+__all__ = [
+    "bucket",
+    "convert",
+    "disable",
+    "enable",
+    "explain",
+    "from_padded",
+    "is_enabled",
+    "ops",
+    "positions",
+    "unpad",
+]
 
 _activation.start()

@@ -126,11 +126,25 @@ def test_embeddings_match_transformers(run, device, tmp_path):
     want = torch.stack([x[keep == 1].mean(0) for x, keep in zip(states, inputs.attention_mask)])
     assert_close(got, torch.nn.functional.normalize(want), atol=1e-4, rtol=0)
 
-    # The baseline, on reordered batches.
+    # On reordered batches.
     rows = [row[keep == 1] for row, keep in zip(inputs.input_ids, inputs.attention_mask)]
-    model, order = embeddings.PaddedEncoder(bert), torch.tensor([1, 2, 0, 3]).roll(1)
-    padded = embeddings.embed(model, embeddings.padded, rows, order, 2, torch.device("cpu"))
+    model, order = embeddings.Encoder(bert), torch.tensor([1, 2, 0, 3]).roll(1)
+    padded = embeddings.embed(model, rows, order, 2, torch.device("cpu"))
     assert_close(got, padded, atol=1e-4, rtol=0)
+
+
+@pytest.mark.full
+def test_finetuning_gives_the_padded_losses(run, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    finetune, text = load("finetune"), tmp_path / "labelled.tsv"
+    text.write_text("no label here")
+    with pytest.raises(SystemExit, match="a label, a tab and a text"):
+        run(finetune, text)
+    text.write_text("\n".join(f"{number % 2}\t{line[:200]}" for number, line in enumerate(LINES)), "utf-8")
+    printed = run(finetune, text, "--steps", 8, "--batch", 4, "--backend", "eager", "--rate", 1e-4)
+    ours, padded = (numbers(rf"\n{form} +([\d.]+)", printed)[0] for form in ("unpadded", "padded"))
+    assert ours == pytest.approx(padded, abs=2e-3)
+    assert ours < numbers(r"loss ([\d.]+)", printed)[0]
 
 
 def read_paragraphs(path, encoding):

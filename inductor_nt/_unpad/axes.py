@@ -25,9 +25,15 @@ from .nodes import (
     is_tensor,
     op_of,
     operands,
+    ops,
     rank,
     same_size,
     shape,
+)
+
+# They mix positions, but a result of the same size still has each position where it was.
+_KEEP_POSITIONS = table.SOFTMAXES | ops(
+    "conv1d avg_pool1d max_pool1d batch_norm group_norm instance_norm cumsum"
 )
 
 
@@ -204,6 +210,9 @@ def _aligned(node: Node) -> Iterator[tuple[Node, Node, table.Dims]]:
         scores, target = operands(node)[:2]
         if rank(scores) == rank(target) + 1 > 1:
             yield target, scores, (0, *range(2, rank(scores)))
+    elif op in _KEEP_POSITIONS and rank(first(node)) == rank(node):
+        sizes = zip(shape(first(node)), shape(node))
+        yield first(node), node, tuple(dim if is_size(*pair) else None for dim, pair in enumerate(sizes))
     elif op is aten.index and (carried := table.carries(node)):
         dims = list(carried[0])
         for (dim, index), own in zip(table.indexed_dims(node)[0].items(), carried[1:]):

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .axes import Place
 from .doubts import READ_AFTER_BREAK
 from .masks import Masks
-from .nodes import name_of
+from .nodes import Note
 from .runtime import Modes
 
 _METADATA = {
@@ -49,14 +49,6 @@ _ON_ELEMENTS = {
 }
 
 _active = threading.local()
-
-
-class Note(NamedTuple):
-    """Why something ran padded."""
-
-    op: str
-    stack_trace: str | None
-    reason: str
 
 
 class Restart(BaseException):
@@ -145,11 +137,7 @@ class Call:
             f"its padded positions are needed: {self.notes[0].reason}" if self.notes else "no rule packs it"
         )
         work = [item for plan in self.plans for item in plan.work()]
-        padded = [
-            Note(name_of(node), node.meta.get("stack_trace"), reason)
-            for node, _, is_packed in work
-            if not is_packed
-        ]
+        padded = [Note.at(node, reason) for node, _, is_packed in work if not is_packed]
         return self.notes + padded
 
     def places(self, x: Tensor) -> Sequence[Place]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import SymInt
@@ -19,6 +19,18 @@ class Unsupported(Exception):
     def __init__(self, reason: str, node: Node | None = None) -> None:
         super().__init__(reason)
         self.stack_trace = node.meta.get("stack_trace") if node else None
+
+
+class Note(NamedTuple):
+    """Why something ran padded."""
+
+    op: str
+    stack_trace: str | None
+    reason: str
+
+    @staticmethod
+    def at(node: Node, reason: str) -> Note:
+        return Note(name_of(node), node.meta.get("stack_trace"), reason)
 
 
 def ops(names: str) -> frozenset[Any]:

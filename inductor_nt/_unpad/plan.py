@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -19,7 +20,7 @@ from .attention import Kind
 from .axes import Place
 from .compiler import Compiler
 from .doubts import Leak
-from .nodes import hint, is_tensor, op_of, operands, ops, shape
+from .nodes import Note, hint, is_tensor, name_of, op_of, operands, ops, shape
 from .rewrite import Rewrite
 from .values import Values
 
@@ -66,6 +67,15 @@ class Plan:
         self._check: _Compiled | None = None
         self._graphs: dict[tuple[Kind, ...], _Compiled] = {}
         self._successors: dict[tuple[int, ...], Plan] = {}
+
+    @functools.cached_property
+    def notes(self) -> list[Note]:
+        """Why anything runs padded."""
+        notes = [Note.at(leak.cause, leak.reason) for leak in self.leaks]
+        if self.is_packed and not notes:
+            padded = (node for node, _, is_packed in self.work() if not is_packed)
+            notes = [Note.at(node, f"no rule leads to a packed form of {name_of(node)}") for node in padded]
+        return list(dict.fromkeys(notes))
 
     def without(self, failed: tuple[int, ...]) -> Plan:
         """The plan for calls that fail these checks. After a few, it leaves all padded, to spare compilations."""

@@ -14,9 +14,9 @@ from torch.fx import GraphModule, Node
 
 from .analysis import Analysis
 from .axes import Place
-from .call import Call, Note, Restart
+from .call import Call, Restart
 from .compiler import Compiler
-from .nodes import Unsupported, is_tensor, name_of
+from .nodes import Note, Unsupported, is_tensor
 from .plan import Plan, Setting, Verdict
 
 log = logging.getLogger("inductor_nt")
@@ -77,9 +77,7 @@ class Region:
         ):  # It would be compiled apart.
             plan, verdict = self._plan(call, args, lambda x: ()), None
         call.plans.append(plan)
-        call.notes += [
-            Note(name_of(x.cause), x.cause.meta.get("stack_trace"), x.reason) for x in plan.leaks[:50]
-        ]
+        call.notes += plan.notes
         return self._run(plan, verdict, call, args)
 
     def _run(self, plan: Plan, verdict: Verdict | None, call: Call, args: Sequence[Any]) -> Any:

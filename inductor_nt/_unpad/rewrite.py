@@ -14,7 +14,7 @@ from .analysis import HEAVY
 from .attention import Attentions, Kind
 from .doubts import LABEL_ON_PADDING, READ_AFTER_BREAK, Doubts, Leak
 from .facts import Facts
-from .nodes import arguments, aten, first, hint, is_size, is_tensor, op_of, operands, rank, shape
+from .nodes import arguments, aten, first, hint, is_size, is_tensor, op_of, operands, rank, shape, value
 from .values import Values
 
 
@@ -98,6 +98,10 @@ class Rewrite:
             return None
         if op is operator.getitem:
             return values.repeat(node, [values.rows[first(node)]])
+        if op is aten.alias or (
+            op is aten.to and value(node).dtype == value(first(node)).dtype and axes.carries[node]
+        ):
+            return values.rows[first(node)]  # Nothing writes to rows, so not even a copy is needed.
         if table.is_reshape(node):
             return values.rows[first(node)].reshape(values.packed_shape(node))
         if (carries := axes.carries[node]) is None:

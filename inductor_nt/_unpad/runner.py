@@ -13,9 +13,10 @@ import torch._dynamo
 from torch.fx.experimental import _config as shape_config
 
 from .._explain import source_line
-from .call import Call, Note, Restart
+from .call import Call, Restart
 from .compiler import Compiler, own_frame
 from .masks import Reader
+from .nodes import Note
 from .region import Backend
 
 _DYNAMO = {

@@ -72,7 +72,7 @@ class Values:
         return keep.reshape(own).expand(whole).reshape(self._merged(node, whole))
 
     def take(self, x: Node, node: Node, dims: Dims) -> Proxy:
-        """The rows of `node` from the dense form of `x`, whose `dims` line up with the node's and include S."""
+        """The rows of `node` from the dense form of `x`, whose `dims` line up with the node's and include B or S."""
         place, factors = self._place(node), self.axes.factors[node]
         packed = self._packed_factors(node)
         split: list[Any] = []
@@ -85,15 +85,15 @@ class Values:
             sizes.append(_product([packed[index] for index in own] or [size]))
         dense = self.dense(x) if len(split) == rank(x) else self.dense(x).reshape(split)
         batch, position = self._coordinates(place)
-        if place.position not in found:  # One value for each sequence, to be broadcast along it.
-            rows = dense.movedim(found[place.batch], 0)[batch].unsqueeze(found[place.batch] + 1)
-            return self._along_position(rows, x, node, dims, sizes)
-        s = found[place.position]
-        if place.batch in found:
-            b = found[place.batch]
-            rows = dense.movedim((b, s), (0, 1))[batch, position].unsqueeze(0).movedim((0, 1), (b, s))
-        else:
-            rows = dense.index_select(s, position)
+        b, s = found.get(place.batch), found.get(place.position)
+        if b is not None and s is not None:
+            rows = _moved(_moved(dense, (b, s), (0, 1))[batch, position].unsqueeze(0), (0, 1), (b, s))
+        elif s is not None:
+            rows = _shared(dense, x, s, position)
+        else:  # One value for each sequence: its rows go where the node has S.
+            rows = _shared(dense, x, found[place.batch], batch).movedim(found[place.batch], 0)
+            rows = rows.reshape([-1, *(1,) * (rank(node) - rank(x)), *sizes])
+            return rows.transpose(0, factors[place.position].dim + 1).squeeze(0)
         return rows if len(split) == rank(x) else rows.reshape(sizes)
 
     def scatter(self, node: Node) -> Proxy:
@@ -102,21 +102,15 @@ class Values:
         lead = tuple(index for index in place[1:] if index is not None)
         front, outer = tuple(range(len(lead))), [factors[index].size for index in lead]
         rest = [factor.size for index, factor in enumerate(factors) if index not in lead]
-        rows = rows.movedim(lead, front).reshape([self.total(place), *rest])
+        rows = _moved(rows, lead, front).reshape([self.total(place), *rest])
         if self.has_spare_rows:
             is_spare = ~packing.keep.flatten()[packing.slots]
             rows = rows.masked_fill(is_spare.view([-1, *(1 for _ in rest)]), 0)
         filled = rows.new_zeros([_product(outer), *rest]).index_put((packing.slots,), rows)
-        dense = filled.view([*outer, *rest]).movedim(front, lead).reshape(list(shape(node)))
+        dense = _moved(filled.view([*outer, *rest]), front, lead).reshape(list(shape(node)))
         # Later views rely on the order of the strides.
         order = sorted(range(rank(node)), key=lambda dim: -hint(value(node).stride(dim)))
         return dense.permute(order).contiguous().permute([order.index(dim) for dim in range(rank(node))])
-
-    def _along_position(self, rows: Proxy, x: Node, node: Node, dims: Dims, sizes: list[Any]) -> Proxy:
-        """From (N, *the packed shape of x) to the node's rank, with N at the place of S."""
-        dim = self.axes.factors[node][self._place(node).position].dim
-        rows = rows.reshape([-1, *(1,) * (rank(node) - rank(x)), *sizes])
-        return rows.transpose(0, dim + 1).squeeze(0)
 
     def _coordinates(self, place: Place) -> tuple[Proxy, Proxy]:
         packing = self.packings[place.mask]
@@ -136,6 +130,18 @@ class Values:
         return [
             _product([sizes[index] for index in self.axes.in_dim(node, dim)]) for dim in range(rank(node))
         ]
+
+
+def _moved(x: Proxy, source: tuple[int, ...], destination: tuple[int, ...]) -> Proxy:
+    return x if source == destination else x.movedim(source, destination)
+
+
+def _shared(dense: Proxy, x: Node, dim: int, index: Proxy) -> Proxy:
+    """Entries that many rows share. Their gradient is a long sum, which must not run in half precision."""
+    dtype = value(x).dtype
+    if dtype.is_floating_point and dtype.itemsize < 4:
+        return dense.float().index_select(dim, index).to(dtype)
+    return dense.index_select(dim, index)
 
 
 def _product(sizes: list[Any]) -> Any:

@@ -189,6 +189,7 @@ def test_padding_that_reaches_a_result_stays(name):
 def test_only_what_comes_before_a_leak_stays_padded():
     outcome = run(lambda m, h, mask: written_out(m, m.conv(h.mT).mT, mask), "right")
     assert 0.5 < outcome.share < 1
+    assert "conv1d" in outcome.reasons[0]
 
 
 def test_a_convolution_of_masked_rows_needs_no_padded_row_before_it():

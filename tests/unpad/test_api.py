@@ -1,0 +1,185 @@
+"""What surrounds the pass: the wrapper, its options, and compiling with Inductor."""
+
+import copy
+import inspect
+import io
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+import inductor_nt
+
+from .oracle import Pair, make_mask
+from .test_rules import FREE_OF_PADDING, D, Model, run, written_out
+
+
+def batch(side="right", **shape):
+    mask = make_mask(side, **shape)
+    return torch.randn(*mask.shape, D), mask
+
+
+def pooled(m, h, mask):
+    return (written_out(m, h, mask) * mask[..., None]).sum(1)
+
+
+def test_a_module_keeps_its_class_state_signature_copies_and_pickles():
+    model, inputs = Model(pooled), batch()
+    keys, signature, want = list(model.state_dict()), inspect.signature(model.forward), model(*inputs)
+    assert inductor_nt.unpad(model, backend="eager") is model
+    assert (type(model), list(model.state_dict()), inspect.signature(model.forward)) == (
+        Model,
+        keys,
+        signature,
+    )
+    torch.testing.assert_close(model(*inputs), want)
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    for other in (copy.deepcopy(model), torch.load(file, weights_only=False)):
+        assert other.forward.module is other
+    nn.init.zeros_(model.second.weight)
+    torch.testing.assert_close(other(*inputs), want)
+
+
+def test_a_function_with_a_mask_function_and_outputs_that_take_no_gradient_at_padding():
+    table, linear = nn.Embedding(9, D), nn.Linear(D, D)
+    ids = torch.randint(1, 9, (5, 11)) * make_mask("gaps")
+    result = inductor_nt.unpad(lambda ids: linear(table(ids)), lambda ids: ids != 0, backend="eager")(ids)
+    torch.testing.assert_close(result, linear(table(ids)) * (ids != 0)[..., None])
+    result.sum().backward()
+    assert not table.weight.grad[0].any()
+
+
+def test_one_warning_names_the_line_and_padded_outputs_still_take_no_gradient():
+    def centred(m, h, mask):
+        return h - h.mean(1, keepdim=True)
+
+    model, (x, mask) = inductor_nt.unpad(Model(centred), backend="eager"), batch()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results = [model(x.requires_grad_(), mask) for _ in range(2)]
+    (warning,) = [str(one.message) for one in caught if "unpad" in str(one.message)]
+    assert "h.mean(1, keepdim=True)" in warning
+    assert not torch.autograd.grad(results[0][mask == 0].sum(), x)[0].any()
+
+
+def test_without_a_mask_the_model_runs_as_it_is():
+    model, x = Model(lambda m, h, mask: h.mean(1)), batch()[0]
+    want = model(x, None)
+    torch.testing.assert_close(inductor_nt.unpad(model, backend="eager")(x, None), want)
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="no argument 'mask'"):
+        inductor_nt.unpad(Model(pooled), "mask")
+    with pytest.raises(TypeError, match="must be an argument's name"):
+        inductor_nt.unpad(Model(pooled), make_mask("left"))
+    with pytest.raises(TypeError, match="has no option backed"):
+        inductor_nt.unpad(Model(pooled), backed="eager")
+    with pytest.raises(ValueError, match=r"\(B, S\) tensor or None, not shape \(5, 11, 8\)"):
+        inductor_nt.unpad(Model(pooled), lambda x: x != 0)(*batch())
+
+
+def test_varying_batches_compile_once_and_sync_once(monkeypatch):
+    counter, syncs = CompileCounterWithBackend("eager"), []
+    pair = Pair(Model(FREE_OF_PADDING["mean"]), backend=counter)
+    run(None, "right", pair, lengths=(3, 2, 1))
+    for name in ("tolist", "item", "__bool__"):
+        stock = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda x, stock=stock: (syncs.append(1), stock(x))[1])
+    for _ in range(50):
+        lengths = torch.randint(2, 20, (int(torch.randint(2, 9, ())),))
+        inputs = batch(lengths=[int(length) for length in lengths])
+        syncs.clear()
+        pair.runner.observe((inputs[0].requires_grad_(), inputs[1]), {})
+        assert len(syncs) == 1
+    assert counter.frame_count == 1
+
+
+def test_autocast(device):
+    def partly_in_float32(m, h, mask):
+        with torch.autocast(device.type, enabled=False):
+            h = m.second(h.float())
+        return pooled(m, h, mask)
+
+    pair = Pair(Model(partly_in_float32).to(device), tolerance=0.1, backend="aot_eager")
+    with torch.autocast(device.type, torch.bfloat16):
+        assert pair.check([x.to(device) for x in batch("left")], {}, lambda y: y) == (1, [])
+
+
+def test_a_checkpoint_still_saves_memory():
+    def saved(rest):
+        sizes = []
+        pair = Pair(Model(rest))
+        assert run(None, "left", pair) == (1, [])
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: (sizes.append(x.numel()), x)[1], lambda x: x):
+            x, mask = batch()
+            pair.runner.observe((x.requires_grad_(), mask), {})
+        return sum(sizes)
+
+    def checkpointed(m, h, mask):
+        return checkpoint(written_out, m, h, mask, use_reentrant=False)
+
+    assert saved(checkpointed) < saved(written_out) * 0.7
+
+
+def test_dropout_is_drawn_once():
+    def twice(m, h, mask):
+        dropped = F.dropout(h, 0.5)
+        return dropped, (dropped * mask[..., None]).sum(1)
+
+    x, mask = batch()
+    dropped, total = inductor_nt.unpad(Model(twice), backend="eager")(x, mask)
+    assert 0.3 < (dropped[mask.bool()] == 0).float().mean() < 0.7
+    torch.testing.assert_close(total, (dropped * mask[..., None]).sum(1))
+
+
+def test_inductor_with_rows_rounded_up_for_cuda_graphs(device):
+    def with_loss(m, h, mask):
+        h = FREE_OF_PADDING["sdpa"](m, h, mask)
+        return h, F.cross_entropy(h.mT, mask.where(mask > 0, -100))
+
+    pair = Pair(Model(with_loss).to(device), backend="inductor", mode="reduce-overhead")
+    for lengths in [(40, 3, 0, 9) * 4, (40, 30, 7, 1) * 4, (40, 1, 1, 2) * 4, (40,) * 16]:
+        x, mask = (x.to(device) for x in batch("gaps", lengths=lengths))
+        torch.compiler.cudagraph_mark_step_begin()
+        assert pair.check((x, mask), {}, lambda out, mask=mask: (out[0][mask.bool()], out[1])) == (1, [])
+
+
+def test_explain_gives_the_share_and_each_place_that_stays_padded():
+    def convolved(m, h, mask):
+        return m.second(m.conv(h.mT).mT)
+
+    with torch.no_grad():
+        report = inductor_nt.explain(inductor_nt.unpad(Model(convolved)), *batch())
+    assert report.packed_share == pytest.approx(1 / 5)
+    assert [finding.op for finding in report.stays_padded] == ["conv1d", "linear", "conv1d"]
+    assert report.stays_padded[0].source.endswith("return m.second(m.conv(h.mT).mT)")
+    assert str(report).startswith(
+        "Packed: 20% of the matmul work\nStays padded: 3\n  conv1d: conv1d may read"
+    )
+
+
+@pytest.mark.full
+def test_a_second_process_starts_from_a_warm_cache(tmp_path, monkeypatch):
+    program = """
+import torch, inductor_nt
+from torch._dynamo.utils import counters
+layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+inductor_nt.unpad(layer, lambda src_key_padding_mask: ~src_key_padding_mask)
+layer(torch.randn(3, 5, 8), src_key_padding_mask=torch.arange(5) > torch.arange(3)[:, None]).sum().backward()
+print(counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_miss"])
+"""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    runs = [
+        subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, text=True)
+        for _ in range(2)
+    ]
+    assert [one.stdout.split() for one in runs] == [["0", "2"], ["1", "0"]]

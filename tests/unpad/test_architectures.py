@@ -1,0 +1,72 @@
+"""Every text architecture that `transformers` can build from a tiny config. With -s, each prints its share."""
+
+import pytest
+import torch
+import transformers as hf
+from transformers.models.auto import modeling_auto
+
+from . import zoo
+from .oracle import Pair
+
+HEADS = {
+    "ForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "ForMaskedLM": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    "ForSeq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+}
+ARCHITECTURES = {name: head for head, names in HEADS.items() for name in names}
+# A size -> the names under which configs hold it.
+SMALL = {
+    100: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input",
+    48: "intermediate_size ffn_dim d_ff d_inner n_inner encoder_ffn_dim decoder_ffn_dim hidden_dim dff ffn_hidden_size "
+    "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp "
+    "expert_ffn_hidden_size dense_intermediate_size",
+    32: "hidden_size d_model n_embd emb_dim dim embedding_size word_embed_proj_dim pooler_hidden_size d_embed "
+    "embedding_dim input_embedding_size output_embedding_size attention_hidden_size lru_width",
+    16: "kv_lora_rank q_lora_rank",
+    8: "head_dim d_kv d_head v_head_dim qk_nope_head_dim qk_rope_head_dim kv_channels",
+    4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads rotary_dim "
+    "num_key_value_heads num_experts num_local_experts n_routed_experts moe_num_experts",
+    2: "num_experts_per_tok moe_k moe_topk eos_token_id sep_token_id",
+    1: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers "
+    "num_encoder_layers n_group topk_group pad_token_id decoder_start_token_id",
+    0: "bos_token_id cls_token_id",
+}
+
+
+def tiny(name):
+    default = hf.AutoConfig.for_model(name)
+    if default.sub_configs and not hasattr(default, "hidden_size"):
+        raise ValueError("it is made of several models")
+    own = default.to_dict()
+    sizes = {key: size for size, keys in SMALL.items() for key in keys.split() if key in own}
+    if kinds := list(dict.fromkeys(own.get("layer_types") or ())):
+        sizes |= {"layer_types": kinds, "num_hidden_layers": len(kinds)}
+    config = hf.AutoConfig.for_model(name, **sizes)
+    auto = getattr(hf, f"AutoModel{ARCHITECTURES[name]}")
+    with torch.device("meta"):
+        if auto.from_config(config).num_parameters() > 2e7:
+            raise ValueError("it is still large")
+    return auto.from_config(config, dtype=torch.float32).eval()
+
+
+def inputs_for(name, side):
+    inputs = zoo.batch(side, "ForMaskedLM" if side == "right" or ARCHITECTURES[name] != "ForCausalLM" else "")
+    if ARCHITECTURES[name] == "ForSeq2SeqLM":
+        inputs["labels"] = torch.randint(3, 100, (5, 7))
+    return inputs
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_no_wrong_result(name):
+    torch._dynamo.reset()
+    try:
+        model = tiny(name)
+        model(**inputs_for(name, "right")).loss.backward()
+    except Exception as error:
+        pytest.skip(f"the padded model does not run from a tiny config: {error!r:.100}")
+    pair, outcomes = Pair(model), []
+    for side in ("right", "left"):
+        inputs = inputs_for(name, side)
+        outcomes.append(pair.check((), inputs, zoo.real(inputs["attention_mask"])))
+    print(f"\n{name}: {outcomes[0].share:.0%} packed {sorted(set(outcomes[0].reasons))}")
