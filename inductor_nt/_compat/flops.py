@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .._plugin.changes import set_items
 from .._plugin.patches import Patch
 from .._primitives.attention import flops
 
@@ -9,7 +10,7 @@ FEATURES = {
     "operation counts": [
         Patch(
             "torch.utils.flop_counter.flop_registry",
-            lambda log, owner, name: flops.install(log),
+            set_items(flops.FLOPS),
             "Our operators would count as free.",
         )
     ]

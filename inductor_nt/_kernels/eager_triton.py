@@ -9,6 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
 from .._layout.checks import BAD_OFFSETS
 from . import triton_device, triton_helpers
@@ -74,8 +75,17 @@ def _build(signature: Signature, index_dtype: str) -> Any:
     # Triton compiles a function from its source, which it looks up by the name of the file.
     file = f"<{name} {hash(source):x}>"
     linecache.cache[file] = (len(source), None, (source + "\n").splitlines(keepends=True), file)
-    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "triton_helpers": triton_helpers}
+    scope: dict[str, Any] = {
+        "__name__": __name__,
+        "tl": tl,
+        "libdevice": libdevice,
+        "triton_helpers": triton_helpers,
+    }
     exec(compile(source, file, "exec", dont_inherit=True), scope)
-    # Counts of rows and of sequences change with every batch, and must not cause a compilation.
-    changing = [*signature.integers[:2], *(name for name in parameters if name.endswith("_size0"))]
+    # What changes with every batch must not cause a compilation, nor must a size that the kernel ignores.
+    changing = [
+        name
+        for name in signature.integers
+        if name.startswith("given_") or name.endswith("_size0") or source.count(name) == 1
+    ]
     return triton.jit(scope[name], do_not_specialize=changing, debug="device_assert" in source)

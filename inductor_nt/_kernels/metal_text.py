@@ -58,6 +58,7 @@ def variables(kernel: Kernel) -> dict[str, Any]:
         "element": TYPES[dtypes[len(kernel.operands)]],
         "metal_type": TYPES.__getitem__,
         "literal": literal,
+        "report": report,
         "report_bad_offsets": report(BAD_OFFSETS),
         "output": lambda name=None: name or next(iter(kernel.outputs)),
     }
@@ -81,6 +82,6 @@ def source(
         inputs=list(inputs),
         integers=list(integers),
         floats=list(floats),
-        headers=sorted(headers),
+        headers=sorted({*headers, *kernel.context.get("headers", ())}),
         body=body.strip(),
     )

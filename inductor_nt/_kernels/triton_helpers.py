@@ -1,4 +1,4 @@
-"""In eager mode, stands in for Inductor's module of this name, from which the templates take three reductions."""
+"""In eager mode, stands in for Inductor's module of this name, from which the templates take some reductions."""
 
 # mypy: allow-untyped-defs
 import triton
@@ -18,6 +18,16 @@ def _larger(a, b):
 @triton.jit
 def _smaller(a, b):
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _either(a, b):
+    return a | b
+
+
+@triton.jit
+def any(block, axis: tl.constexpr):
+    return tl.reduce(block, axis, _either)
 
 
 @triton.jit

@@ -62,6 +62,11 @@ def later_outputs(kernel: Kernel) -> dict[str, Node]:
     } | dict(kernel.updates)
 
 
+def keep(node: Node) -> None:
+    """Inductor drops a first output that nothing reads, though the kernel that writes it runs for the others."""
+    V.graph.removed_buffers.discard(node.get_name())
+
+
 def stride(buffer: Node, dim: int) -> Size:
     return buffer.get_stride()[dim]
 
@@ -92,4 +97,7 @@ class GeneratedKernel(ir.ExternKernel):
         return not self.should_allocate()
 
     def codegen(self, wrapper: Any) -> None:
+        if self.later and self.should_allocate():
+            keep(self)
+            wrapper.codegen_allocation(self)
         self.emit(self)

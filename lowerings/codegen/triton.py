@@ -43,6 +43,8 @@ def add_node(kernel: Kernel) -> list[Node]:
     context = {**nodes.variables(kernel), **constants, "bad_offsets": repr(BAD_OFFSETS)}
 
     def make_kernel_render(node: Node, hint_override: int | None = None) -> tuple[Any, Callable[[], Any]]:
+        if later:
+            nodes.keep(node)
         writer = _Kernel(node, kernel.items * kernel.blocks, constants)
         hooks = {
             "fetch": writer.fetch,

@@ -9,8 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
-from inductor_nt._primitives.attention import flash, tiled
-from inductor_nt._primitives.attention.problem import Problem, Sequences
+from inductor_nt._primitives.attention import flash
 from inductor_nt.ops import attention
 
 from .oracle import TOLERANCE, Layout, loop
@@ -21,19 +20,24 @@ LONG = Layout([300, 0, 1, 700, 128, 129, 257], before=5, after=200)
 
 
 @pytest.mark.targets("cuda")
-def test_our_kernels_write_exactly_what_flash_leaves(kernels):
+def test_our_kernels_write_exactly_what_flash_leaves(kernels, monkeypatch):
     queries, keys = Layout([4, 5, 4, 0, 3], before=1, after=1), Layout([6, 6, 7, 2, 0], before=1, after=1)
-    q, k = (layout.values(1, 16, device=kernels).detach() for layout in (queries, keys))
-    problem = Problem(*(Sequences(*x.tensors(kernels), None) for x in (queries, keys)), False, 1.0, 0.0, None)
-    out, lse = tiled.forward(problem, q, k, k)
-    want = [out, *tiled.backward(problem, q, k, k, out, lse, q)]
+    q, k, v = (layout.values(1, 16, device=kernels) for layout in (queries, keys, keys))
 
-    got = [torch.full_like(x, 7) for x in want]
-    tiled.finish_forward(problem, q, k, k, got[0], lse.clone(), done=(4, 6))
-    tiled.finish_backward(problem, q, k, k, out, lse, q, got[1:], done=(4, 6))
+    def both_passes():
+        out = attention(q, k, v, queries.tensors(kernels)[0], key_offsets=keys.tensors(kernels)[0])
+        return [out.detach(), *torch.autograd.grad(out, (q, k, v), q.detach())]
+
+    def sevens(**like):
+        return lambda *_: ((4, 6), {name: torch.full_like(x, 7) for name, x in like.items()})
+
+    want = both_passes()
+    monkeypatch.setattr(flash, "applies", lambda problem: True)
+    monkeypatch.setattr(flash, "forward", sevens(out=q, lse=q[..., 0].T.contiguous()))
+    monkeypatch.setattr(flash, "backward", sevens(grad_query=q, grad_key=k, grad_value=v))
     for result, layout in zip(want, (queries, queries, keys, keys)):
         result[layout.slices[0]] = 7
-    assert_close(got, want, atol=0, rtol=0)
+    assert_close(both_passes(), want, atol=0, rtol=0)
 
 
 @pytest.fixture

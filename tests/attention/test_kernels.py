@@ -1,10 +1,12 @@
 """Each back end against the loop, on plain tensors."""
 
+import contextlib
+
 import pytest
 import torch
-from harness import is_present
+from harness import DeviceAssertion, is_present
 
-from inductor_nt._primitives.attention import attention, dropout, primitive
+from inductor_nt._primitives.attention import attention, dropout, plan
 
 from .oracle import Layout, assert_same, loop
 
@@ -92,27 +94,9 @@ def test_blocks_of_scores(kernels, causal):
 @pytest.mark.targets("cpu")
 def test_a_group_larger_than_one_batch(kernels, monkeypatch):
     monkeypatch.setattr(
-        "inductor_nt._primitives.attention.grouped._ELEMENTS_PER_THREAD", 400 // torch.get_num_threads()
+        "inductor_nt._primitives.attention.aten._ELEMENTS_PER_THREAD", 400 // torch.get_num_threads()
     )
     run(kernels, Layout([3, 2] * 9, gap=1), Layout([4, 1] * 9), is_causal=True)
-
-
-@pytest.mark.targets("cuda")
-def test_smaller_tiles_when_shared_memory_is_short(kernels, monkeypatch):
-    from triton.runtime.errors import OutOfResources
-    from triton.runtime.jit import JITFunction
-
-    launch, refused = JITFunction.run, []
-
-    def small_card(function, *args, **kwargs):
-        if kwargs.get("TILE", 0) > 16:
-            refused.append(function.__name__)
-            raise OutOfResources(2, 1, "shared memory")
-        return launch(function, *args, **kwargs)
-
-    monkeypatch.setattr(JITFunction, "run", small_card)
-    run(kernels, Layout([70, 30]), is_causal=True)
-    assert refused == ["forward", "backward_queries", "backward_keys"]
 
 
 def test_large_scores_do_not_overflow(kernels):
@@ -168,7 +152,8 @@ def bad_problems(device):
     good = torch.tensor([0, 3, 9, 40], device=device), None
     for offsets, lengths in BAD_BOUNDS:
         bad = torch.tensor(offsets, device=device), lengths and torch.tensor(lengths, device=device)
-        yield from [(*bad, None, None), (*good, *bad), (*bad, *good)]
+        for layout in [bad, (*good, *bad), (*bad, *good)]:
+            yield dict(zip(("offsets", "lengths", "key_offsets", "key_lengths"), layout))
 
 
 def test_bad_offsets_are_reported(target, kernels):
@@ -177,16 +162,17 @@ def test_bad_offsets_are_reported(target, kernels):
     x = torch.randn(40, 1, 16)
     for layout in bad_problems(kernels):
         with pytest.raises(RuntimeError, match=r"inductor_nt: (offsets|lengths)"):
-            primitive.attention(x, x, x, *layout, None, None, None, False, None, 0.0)
+            attention(x, x, x, **layout)
 
 
 @pytest.mark.targets("cuda", "mps")
 def test_bad_offsets_stay_in_bounds(target, kernels, monkeypatch):
     """An assertion need not stop later kernels. The emulators reject any access outside a tensor."""
-    backend = primitive._load("metal" if target.name == "mps" else "tiled")
-    monkeypatch.setattr(backend, "check_bounds", lambda *_: None)
+    monkeypatch.setattr(plan, "check_offsets", lambda *_: None)
     x = torch.randn(40, 1, 16, device=kernels, requires_grad=True)
     before = x.detach().clone()
     for layout in bad_problems(kernels):
-        primitive.attention(x, x, x, *layout, None, None, None, True, None, 0.0)[0].sum().backward()
+        # The Metal kernels report them too, once they have run.
+        with contextlib.suppress(DeviceAssertion):
+            attention(x, x, x, **layout, is_causal=True).sum().backward()
     assert torch.equal(x, before)

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import inductor_nt
 from inductor_nt._primitives.attention import dropout
+from inductor_nt._primitives.attention.mods.tracing import trace
 
 from .oracle import Layout, assert_same, loop
 
@@ -129,8 +130,8 @@ def test_compiles_once_for_all_batches(target):
     for queries, keys in [([3, 7, 9] * 3, [9, 1, 14] * 3), ([40, 0, 9, 1, 3], [2, 8, 30, 1, 11])]:
         inputs = cross_attention(Layout(queries), Layout(keys), heads=6, device=target.device)
         check(compiled, *inputs, is_causal=True, enable_gqa=True, scale=0.3)
-    assert target.fallbacks() == ["inductor_nt.attention.default", "inductor_nt.attention_backward.default"]
-    assert target.host_syncs() == []
+    assert len(target.sources) == 2
+    assert target.fallbacks() == target.host_syncs() == []
 
 
 @pytest.mark.targets("cuda")
@@ -303,6 +304,36 @@ def test_operator_registration(dropout_p):
     layout = *query.tensors, *key.tensors, torch.tensor([1, 2], dtype=torch.int32), None, None
     arguments = query.leaf, key.leaf, value.leaf, *layout, True, None, dropout_p
     torch.library.opcheck(torch.ops.inductor_nt.attention.default, arguments)
+    mask = torch.randn(1, 2, 9, 9, requires_grad=True)
+    mods = trace(lambda score, *_: score.tanh(), None, mask, mask.device, mask.dtype)
+    arguments = (
+        *arguments[:8],
+        mods.captured,
+        mods.sizes,
+        mods.program,
+        None,
+        None,
+        3,
+        1,
+        True,
+        True,
+        None,
+        dropout_p,
+    )
+    torch.library.opcheck(torch.ops.inductor_nt.programmable_attention.default, arguments)
+
+
+def test_the_released_operators():
+    """Their lse is 0 for a query with no keys."""
+    query, key, value = cross_attention(Layout([3, 2]), Layout([4, 0]))
+    leaves = query.leaf, key.leaf, value.leaf
+    arguments = *leaves, *query.tensors, *key.tensors, None, None, None, True, 0.3, 0.0
+    out, lse = torch.ops.inductor_nt.attention(*arguments)
+    want, want_lse = loop(*leaves, Layout([3, 2]), Layout([4, 0]), 0.3, is_causal=True, return_lse=True)
+    assert not lse.requires_grad
+    assert_close([out, lse], [want.float(), want_lse.float().nan_to_num(neginf=0).T])
+    grads = torch.ops.inductor_nt.attention_backward(out, out, lse, *arguments)
+    assert_close(grads, torch.autograd.grad(want, leaves, want))
 
 
 def test_bad_input():

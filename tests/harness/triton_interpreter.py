@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import re
 import types
 from unittest import mock
 
@@ -165,6 +166,16 @@ def _elementwise(function, *args):
     return tl.tensor(handle, tl.block_type(dtype, list(result.shape)) if is_block else dtype)
 
 
+def _inline_asm(asm, constraints, args, dtype, is_pure, pack):
+    """The one instruction that our kernels write themselves."""
+    if not (match := re.fullmatch(r"ld\.global\.nc\.u(\d+) \$0, \[\$1\];", asm)):
+        raise Rejected(f"the interpreter does not know the instruction {asm}")
+    (addresses,), word = args, getattr(tl, f"uint{match[1]}")
+    pointer = tl.pointer_type(word)
+    handle = TensorHandle(addresses.handle.data.astype(np.uint64), pointer)
+    return tl.load(tl.tensor(handle, tl.block_type(pointer, list(handle.data.shape)))).to(dtype)
+
+
 @functools.cache
 def _rewritten(function):
     return interpreter.FunctionRewriter(function).rewrite_ast()
@@ -196,6 +207,7 @@ def _interpreting(builder):
             stack.enter_context(mock.patch.object(owner, name, value, create=True))
         language = types.SimpleNamespace(__globals__={"tl": tl, "core": core})
         stack.callback(interpreter._patch_lang(language).restore)
+        stack.enter_context(mock.patch.object(tl, "inline_asm_elementwise", _inline_asm))
         # Triton 3.6 converts in a way that current NumPy refuses. Restoring the language undoes this too.
         tl.tensor.__index__ = lambda scalar: scalar.handle.data.item()
         stack.enter_context(np.errstate(all="ignore"))

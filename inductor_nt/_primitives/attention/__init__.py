@@ -1,9 +1,13 @@
 """Attention over jagged sequences.
 
-function.py is the entry point and primitive.py picks one of the back ends, which are imported on first use:
-grouped.py (CPU), tiled.py (Triton, for CUDA and XPU), flash.py (PyTorch's kernel on CUDA) and metal.py (MPS).
+function.py, dynamo.py, mods/   the public function, and the tracing of its mods
+op.py, call.py, checks.py       the operators and their arguments; released.py has the earlier two
+choice.py                       which kernel runs
+plan.py, problem.py, tilings.py our kernels, whose text is in the templates and headers here
+aten.py, blocks.py, flash.py    the ATen form, and PyTorch's flash kernel on CUDA
 """
 
+from . import released  # noqa: F401
 from .function import attention
 
 __all__ = ["attention"]

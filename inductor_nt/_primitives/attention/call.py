@@ -69,6 +69,10 @@ class Call(NamedTuple):
             and bool(self.query.shape[2] == self.value.shape[2])
         )
 
+    @property
+    def is_unmasked_or_causal(self) -> bool:
+        return not self.program and self.left is None and self.right in (None, 0)
+
     def empty_results(self) -> list[Tensor]:
         rows, heads, _ = self.query.shape
         out = self.query.new_empty((rows, heads, self.value.shape[2]))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._layout.dtypes import autocast_operand
-from . import dropout, primitive
+from . import choice, dropout
 from .checks import check_inputs, four_dims
 from .mods.tracing import MaskMod, ScoreMod
 from .op import attend
@@ -73,21 +73,11 @@ def attention(
         raise TypeError(f"inductor_nt: expected window to be a pair (left, right), but got {window!r}")
     attn_mask, is_causal, align = without_causal_bias(attn_mask, is_causal, align)
     left, right = window or (None, None)
-    if not _wants_flash(query.device):  # No other kernel uses the hints.
+    if not choice.wants_flash(query.device):  # No other kernel uses the hints.
         max_seqlen = key_max_seqlen = None
     if attn_mask is not None:
         attn_mask = four_dims(attn_mask, offsets.shape[0] - 1, query.shape[1])
     seed = dropout.new_seed(query.device) if dropout_p > 0 else None
-    if (
-        attn_mask is score_mod is mask_mod is window is None
-        and align == "start"
-        and softmax
-        and not return_lse
-    ):
-        layout = offsets, lengths, key_offsets, key_lengths
-        return primitive.attention(
-            query, key, value, *layout, seed, max_seqlen, key_max_seqlen, is_causal, scale, dropout_p
-        )[0]
     options: dict[str, Any] = {
         "query": query,
         "key": key,
@@ -127,17 +117,3 @@ def without_causal_bias(attn_mask: Any, is_causal: bool, align: Align) -> tuple[
     if is_causal:
         raise ValueError("inductor_nt: attention expects a causal bias or is_causal=True, but got both")
     return None, True, "end" if attn_mask.variant.name == "LOWER_RIGHT" else "start"
-
-
-def _wants_flash(device: torch.device) -> bool:
-    """Decided above the primitive, because a compiled graph keeps no trace of ``sdpa_kernel``."""
-    switches = torch.backends.cuda
-    if device.type != "cuda" or not switches.flash_sdp_enabled():
-        return False
-    is_only_choice = not (switches.math_sdp_enabled() or switches.mem_efficient_sdp_enabled())
-    # The flash kernel does not use Hopper's matrix instructions, so there ours is faster.
-    return is_only_choice or not torch.cuda.is_available() or torch.cuda.get_device_capability(device)[0] != 9
-
-
-# What ``torch.compiler.assume_constant_result`` does, without its slow import of Dynamo.
-_wants_flash._dynamo_marked_constant = True  # type: ignore[attr-defined]

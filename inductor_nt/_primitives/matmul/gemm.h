@@ -5,11 +5,11 @@
 namespace inductor_nt {
 
 // c (m, n) = or += a (m, k) @ b (k, n). Rows of b and c are contiguous; a has any strides.
-template <class T>
+// Six rows of so many vectors fill most of the 16 registers of AVX2, or the 32 of AVX-512 and NEON.
+template <class T, int vectors = sizeof(at::vec::Vectorized<T>) == 32 ? 2 : 4>
 struct Gemm {
   using Vec = at::vec::Vectorized<T>;
-  // Six rows of accumulators fill most of the 16 registers of AVX2, or the 32 of AVX-512 and NEON.
-  static constexpr int vectors = sizeof(Vec) == 32 ? 2 : 4, panel_width = vectors * Vec::size();
+  static constexpr int panel_width = vectors * Vec::size();
   static constexpr int64_t panel_depth = 128;
 
   const T* a;

@@ -51,7 +51,7 @@ class Formula(NamedTuple):
     mask: Term | None
     can_fault: bool
     grad_score: Term  # Of the score before it is modified.
-    contributions: list[Contribution]
+    contributions: tuple[Contribution, ...]
 
 
 @functools.lru_cache(maxsize=256)
@@ -91,7 +91,7 @@ def _formula(program: str, signless: frozenset[int], below: frozenset[int]) -> F
         score = where(functools.reduce(operator.or_, faults.values()), score.like(FAULT), score)
     if mask is not None:  # A mask that has a fault must not hide it.
         mask = functools.reduce(operator.or_, [faults[x] for x in in_order([mask]) if x in faults], mask)
-    return Formula(score, mask, bool(faults), grad_score, contributions)
+    return Formula(score, mask, bool(faults), grad_score, tuple(contributions))
 
 
 def _proofs(program: str, limits: Limits) -> tuple[frozenset[int], frozenset[int]]:
