@@ -4,6 +4,10 @@ import os
 
 # Before torch loads. A thread that spins while it waits would take its core from another worker.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+if (
+    "PYTEST_XDIST_WORKER" in os.environ
+):  # The cores are taken, so the fewest calls of a compiler are the quickest.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 import pytest
 import torch
@@ -86,16 +90,6 @@ def pytest_terminal_summary(terminalreporter, config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not is_present("cuda"):
         pytest.skip("needs a real CUDA device")
-
-
-@pytest.fixture(scope="session", autouse=True)
-def batched_builds():
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        if cache.QUICK:
-            from harness import cpp_batches
-
-            cpp_batches.install(monkeypatch)
-        yield
 
 
 @pytest.fixture
