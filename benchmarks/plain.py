@@ -22,7 +22,7 @@ fbgemm = torch.ops.fbgemm
 
 TABLE_ROWS = 100_000
 _WORKLOADS = ("recsys", "many_short")
-_CONTENDERS = ("ours", "stock eager")
+_CONTENDERS = ("ours", "stock", "stock eager")
 
 
 class Layout:
@@ -84,7 +84,8 @@ CASES = {
 def jobs(device: torch.device) -> list[Job]:
     has_fbgemm = device.type == "cpu" and importlib.util.find_spec("fbgemm_gpu") is not None
     cases = [name for name in CASES if has_fbgemm or not name.startswith("fbgemm")]
-    return [Job(workload, name, who) for workload in _WORKLOADS for name in cases for who in _CONTENDERS]
+    every = (Job(workload, name, who) for workload in _WORKLOADS for name in cases for who in _CONTENDERS)
+    return [job for job in every if job[1:] != ("fbgemm jagged_slice", "stock")]  # It does not compile.
 
 
 def _operands(job: Job, device: torch.device) -> tuple[Layout, list[Tensor]]:
@@ -105,7 +106,7 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
     if job.case.startswith("fbgemm"):
         importlib.import_module("fbgemm_gpu")
     call = eager = CASES[job.case].call
-    if job.has_plugin:
+    if job.contender != "stock eager":
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
         call = torch.compile(lambda *given: eager(*given), fullgraph=True, dynamic=False)
         at, operands = _operands(job, device)
@@ -138,8 +139,9 @@ def table(records: Sequence[Record]) -> str:
     for row, entries in by_row(records).items():
         lines.append(list(row))
         for passes in ("forward", "both"):
-            ours, theirs = (entries.get(who, {}).get(passes) for who in _CONTENDERS)
-            times = time_of(ours), time_of(theirs)
-            lines[-1] += [cell(ours), cell(theirs), f"{times[0] / times[1]:.2f}" if all(times) else ""]
-    columns = [f"{passes}, {x}" for passes in ("Forward", "Both passes") for x in ("ours", "theirs", "ratio")]
+            timed = [entries.get(who, {}).get(passes) for who in _CONTENDERS]
+            ours, *theirs = map(time_of, timed)
+            best = min(filter(None, theirs), default=None)
+            lines[-1] += [*map(cell, timed), f"{ours / best:.2f}" if ours and best else ""]
+    columns = [f"{x}, {who}" for x in ("Forward", "Both passes") for who in (*_CONTENDERS, "ours / best")]
     return "In µs:\n\n" + markdown(["Workload", "Op", *columns], lines, labels=2)

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from inductor_nt._plugin import switches
+from inductor_nt._plugin.changes import set_items
 from inductor_nt._plugin.patches import Patch
 from inductor_nt._plugin.undo import UndoLog
 
-from ..plain import PlainPass
-from ._shared import DECOMPOSITION_TABLE, read_by, set_decompositions
+from ..plain import LOWERINGS, PlainPass
+from ._shared import DECOMPOSITION_TABLE, LOWERING_TABLE, read_by, set_decompositions
 
 
 def _run_first(log: UndoLog, module: Any, name: str) -> None:
@@ -29,6 +30,7 @@ _PATCHES = [
         reads=[*read_by("plain/*.py"), "torch.utils._python_dispatch: _disable_current_modes"],
         dense=True,
     ),
+    Patch(LOWERING_TABLE, set_items(LOWERINGS), "The operator of that pass becomes Inductor IR."),
     Patch(
         DECOMPOSITION_TABLE,
         set_decompositions({}, removed=[torch.ops.aten.repeat_interleave.Tensor]),

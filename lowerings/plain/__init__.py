@@ -11,11 +11,14 @@ from torch.fx import Graph
 
 from inductor_nt._kernels.launch import Decline
 from inductor_nt._plugin import decisions
+from inductor_nt._primitives.bags import op as bags
 
-from . import embedding_bag, repeats, segment_reduce
+from ..ir.registry import or_fallback
+from . import bag_sum, embedding_bag, repeats, segment_reduce
 
 aten = torch.ops.aten
 
+LOWERINGS = {bags.bag_sum: or_fallback(bags.bag_sum, bag_sum.lower)}
 _RULES = {
     aten.segment_reduce.default: segment_reduce.rewrite,
     aten._segment_reduce_backward.default: segment_reduce.rewrite_backward,

@@ -1,4 +1,4 @@
-"""``F.embedding_bag``: a fold of a gather, which the fold evaluates in place.
+"""``F.embedding_bag``: a fold of gathered rows, which are never stored.
 
 The table's gradient is the same thing transposed. Sorted by index, the entries form one sequence for each row of
 the table, and each gathers the gradient of its bag. That takes no atomics, so it is the same from run to run.
@@ -17,6 +17,7 @@ from inductor_nt import _primitives, ops
 from inductor_nt._kernels.launch import Decline
 from inductor_nt._layout.dtypes import accumulator
 from inductor_nt._layout.sequences import lengths_of
+from inductor_nt._primitives.bags.op import bag_sum, checked_rows
 from inductor_nt._primitives.gather.op import gather_rows, group
 from inductor_nt._primitives.guards.op import require
 
@@ -83,38 +84,32 @@ def _gradients(node: Node) -> list[Node]:
 def _bags(
     table: Tensor, indices: Tensor, offsets: Tensor, padding_idx: int, include_last_offset: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each entry's row of the table, or -1 if it is left out; B + 1 offsets; how many entries count in each bag."""
-    total, holds = indices.shape[0], (indices >= 0) & (indices < table.shape[0])
+    """Each entry's row of the table, B + 1 offsets, and how many entries count in each bag.
+
+    The row is -1 for an entry that is left out, and the table's height for a bad one.
+    """
+    total, height = indices.shape[0], table.shape[0]
     is_later = torch.arange(offsets.shape[0], device=offsets.device) > 0
     offsets = require(
         offsets, is_later | (offsets == 0), None, "RuntimeError", "embedding_bag: offsets[0] has to be 0"
     )
-    if not include_last_offset:
-        offsets = torch.cat([offsets.long(), offsets.new_full((1,), total, dtype=torch.int64)])
-    else:
-        inside = _primitives.inside(offsets, None, total)
-        indices, holds = torch.where(inside, indices, -1), holds | ~inside
-    message = "embedding_bag: an index is negative, or not below the number of embeddings"
-    rows = require(indices, holds, _primitives.row_ids(offsets, None, total), "RuntimeError", message)
-    if statically_known_true(table.shape[0] < 2**31):
+    rows = torch.where(indices < 0, height, indices.long().clamp(max=height))
+    if statically_known_true(height < 2**31):
         rows = rows.int()  # Which halves the passes of the gradient's radix sort.
+    if include_last_offset:
+        rows = torch.where(_primitives.inside(offsets, None, total), rows, -1)
+    else:
+        offsets = torch.cat([offsets.long(), offsets.new_full((1,), total, dtype=torch.int64)])
     if statically_known_true(padding_idx < 0):
         return rows, offsets, lengths_of(offsets, None)
     rows = torch.where(rows == padding_idx, -1, rows)
     return rows, offsets, _primitives.segment_reduce(rows >= 0, offsets, None, "sum", torch.int64)
 
 
-def _weighted_sums(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
-    terms, wide = gather_rows(table, rows, False), accumulator(table.dtype)
-    if weights is not None:
-        terms = terms.to(wide) * weights[:, None]
-    return _primitives.segment_reduce(terms, offsets, None, "sum", wide)
-
-
 def _sums(
     table: Tensor, rows: Tensor, offsets: Tensor, counts: Tensor | None, weights: Tensor | None
 ) -> Tensor:
-    sums = _weighted_sums(table, rows, offsets, None if weights is None else weights.masked_fill(rows < 0, 0))
+    sums = bag_sum(table, rows, None if weights is None else weights.masked_fill(rows < 0, 0), offsets)
     return (sums if counts is None else sums / counts.clamp(min=1)[:, None]).to(table.dtype)
 
 
@@ -125,12 +120,11 @@ def _sums_gradient(
     bags = gather_rows(_primitives.row_ids(offsets, None, rows.shape[0]), order, True)
     shares = grad if counts is None else grad.to(accumulator(grad.dtype)) / counts.clamp(min=1)[:, None]
     weights = None if weights is None else gather_rows(weights, order, True)
-    return _weighted_sums(shares, bags, by_row, weights).to(grad.dtype)
+    return bag_sum(shares, bags, weights, by_row).to(grad.dtype)
 
 
 def _weights_gradient(grad: Tensor, table: Tensor, rows: Tensor, offsets: Tensor) -> Tensor:
-    # Not the gather of the forward pass again: the partitioner would merge the two, and save the result.
-    embedded = torch.embedding(table, rows.clamp(min=0)).to(accumulator(grad.dtype))
+    embedded = gather_rows(table, rows, False).to(accumulator(grad.dtype))
     products = embedded * _primitives.broadcast(grad, offsets, None, rows.shape[0])
     return products.sum(1).masked_fill(rows < 0, 0).to(grad.dtype)
 
@@ -141,7 +135,7 @@ def _largest(table: Tensor, rows: Tensor, offsets: Tensor, counts: Tensor) -> tu
     ATen starts from a bag's first entry and moves on only to a greater one. So the first of equals wins, and a NaN
     wins only if it comes first.
     """
-    places = torch.arange(rows.shape[0], device=rows.device)
+    rows, places = checked_rows(table, rows), torch.arange(rows.shape[0], device=rows.device)
     first = ops.amin(torch.where(rows >= 0, places, rows.shape[0]), offsets)
     first_rows = torch.where(counts > 0, gather_rows(rows, first, False), -1)
     head = gather_rows(table, first_rows, False)

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_nt._plugin import decisions
 
-REPLACED = ("segment_reduce", "embedding_bag", "repeat_interleave")
+REPLACED = ("segment_reduce", "embedding_bag", "repeat_interleave", "bag_sum")
 
 
 def stock_calls(target):

@@ -71,7 +71,10 @@ def test_more_forms(training, dtype, target):
 @pytest.mark.quick("cpu")
 @pytest.mark.parametrize("mode", ["sum", pytest.param("max", marks=pytest.mark.full)])
 def test_the_gathered_rows_are_never_stored(mode, target):
-    """The table is larger than they are, so the partitioner would rather save them than it."""
+    """The table is larger than they are, so the partitioner would rather save them than it.
+
+    Its width takes every size of block that the C++ kernel has.
+    """
 
     def pool(table, *others):
         return bag(mode, padding_idx=0)(table, *others).relu()
@@ -80,14 +83,14 @@ def test_the_gathered_rows_are_never_stored(mode, target):
     for total, batch in [(600, 5), (701, 9)]:
         starts = F.pad(torch.randint(total, (batch,)).sort().values, (1, 0))
         given = (
-            trained(1500, 32),
+            trained(1500, 251),
             torch.randint(40, (total,)),
             starts,
             trained(total) if mode == "sum" else None,
         )
         run = check(target, {"pool": (pool, *given)}, run, tolerance=1e-4, dynamic=True)
     assert len(target.sources) == 2 and stock_calls(target) == []
-    assert [x for x in target.allocations() if 4 * 701 < x.numel != 1500 * 32] == []
+    assert [x for x in target.allocations() if 20 * 701 < x.numel != 1500 * 251] == []
 
 
 @pytest.mark.targets("cpu")
