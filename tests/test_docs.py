@@ -20,8 +20,8 @@ PAGES = [
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
-    if "import fbgemm_gpu" in page.read_text():
-        pytest.importorskip("fbgemm_gpu")
+    for library in re.findall(r"(?:import|from) (fbgemm_gpu|torchrec|torch_geometric)", page.read_text()):
+        pytest.importorskip(library)
     monkeypatch.chdir(tmp_path)
     torch._dynamo.reset()
     module = types.ModuleType("snippets_" + page.stem.replace("-", "_"))
