@@ -32,9 +32,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     summary = "run each kind of kernel on a device, and compare it with a loop over the sequences"
     check = commands.add_parser("check", help=summary, description=summary)
     check.add_argument("--device", type=_device, help="default: the accelerator if there is one, or else cpu")
-    device = parser.parse_args(arguments).device
-    device = device or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    return 0 if report.run(device) else 1
+    check.add_argument(
+        "--speed", action="store_true", help="then time each one beside a copy and beside the padded form"
+    )
+    options = parser.parse_args(arguments)
+    device = (
+        options.device or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    )
+    return 0 if report.run(device, options.speed) else 1
 
 
 if __name__ == "__main__":

@@ -1,15 +1,18 @@
 """``python -m inductor_nt check``, and that the suite notices a broken lowering on every target."""
 
+import re
+
 import pytest
 import torch
 from harness import disabled, is_present
 
 from inductor_nt import _primitives
 from inductor_nt.__main__ import main
-from inductor_nt._check import compare, report
-from inductor_nt._check.cases import CASES
+from inductor_nt._check import compare, report, speed
+from inductor_nt._check.batch import SMALL
+from inductor_nt._check.cases import cases
 
-BY_NAME = {case.name: case for case in CASES}
+BY_NAME = cases()
 
 
 @pytest.mark.parametrize("name", BY_NAME)
@@ -56,9 +59,31 @@ def test_a_declined_op_fails(target, lowerings, monkeypatch):
         compare.compiled(BY_NAME["cumsum"], target.device, target.compile)
 
 
+def only(monkeypatch, *chosen):
+    monkeypatch.setattr(report, "cases", lambda batch=None: {case.name: case for case in chosen})
+
+
+@pytest.mark.parametrize("name", [name for name, case in BY_NAME.items() if case.padded])
+def test_the_padded_form_does_the_same_work(name):
+    case = BY_NAME[name]
+    inputs = [x.double() if x.is_floating_point() else x for x in case.inputs()]
+    padded = case.padded(*SMALL.padded_inputs(inputs))
+    is_per_row = padded.shape[:2] == (SMALL.size, SMALL.longest)
+    torch.testing.assert_close(SMALL.unpad(padded) if is_per_row else padded, case.reference(*inputs))
+
+
+def test_speed_is_printed_for_what_passed(device, monkeypatch, capsys):
+    good = BY_NAME["cumsum"]
+    only(monkeypatch, good, good._replace(name="wrong", reference=lambda x: x))
+    monkeypatch.setattr(speed, "batch_for", lambda device: SMALL)
+    assert main(["check", "--device", str(device), "--speed"]) == 1
+    times = capsys.readouterr().out.partition("in microseconds")[2].partition("\nwrong, eager")[0]
+    assert re.search(r"\| cumsum (\| [\d,.]+ +){5}\|", times) and "wrong" not in times
+
+
 def test_report_and_exit_status(device, monkeypatch, capsys):
     good = BY_NAME["pad bool"]
-    monkeypatch.setattr(report, "CASES", [good])
+    only(monkeypatch, good)
     assert main(["check", "--device", str(device)]) == 0
     printed = capsys.readouterr().out
     assert torch.__version__ in printed
@@ -66,7 +91,7 @@ def test_report_and_exit_status(device, monkeypatch, capsys):
 
     wrong = good._replace(name="wrong", reference=lambda values: ~good.reference(values))
     raises = good._replace(name="raises", program=lambda offsets, values: values.view(7))
-    monkeypatch.setattr(report, "CASES", [wrong, raises, good])
+    only(monkeypatch, wrong, raises, good)
     assert main(["check", "--device", str(device)]) == 1
     printed = capsys.readouterr().out
     assert "| wrong    | FAIL     | FAIL     |" in printed

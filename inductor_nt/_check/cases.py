@@ -2,127 +2,145 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
-
-# An empty sequence, a single row, and one that spans several tiles.
-LENGTHS = (3, 0, 1, 600, 17, 64)
-_B, _N, _S, _D = len(LENGTHS), sum(LENGTHS), max(LENGTHS), 16
-
-
-class Case(NamedTuple):
-    name: str
-    inputs: Callable[[], Sequence[Tensor]]  # On the CPU. Gradients are checked for those that require one.
-    program: Callable[..., Tensor]  # (offsets, *inputs)
-    reference: Callable[..., Tensor]  # (*inputs), with floats widened to float64.
-    dynamic: bool = False
-
-
-def offsets() -> Tensor:
-    return torch.tensor([0, *itertools.accumulate(LENGTHS)])
-
-
-def _floats(*shapes: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Callable[[], list[Tensor]]:
-    return lambda: [torch.randn(shape, dtype=dtype).requires_grad_() for shape in shapes]
+from .batch import SMALL, Batch, Case, Inputs
 
 
 def _njt(values: Tensor, offsets: Tensor) -> Any:
     return torch.nested.nested_tensor_from_jagged(values, offsets)
 
 
-def _each(function: Callable[..., Tensor], *values: Tensor) -> list[Tensor]:
-    return [function(*sequences) for sequences in zip(*(rows.split(LENGTHS) for rows in values))]
+def _conversions(batch: Batch) -> Iterator[Case]:
+    shape, total = (batch.size, batch.longest, batch.width), batch.total
+
+    def padding(name: str, inputs: Inputs, value: Any) -> Case:
+        return Case(
+            name,
+            inputs,
+            lambda offsets, values: _njt(values, offsets).to_padded_tensor(value, shape),
+            lambda values: batch.pad(values, value),
+        )
+
+    yield padding("pad floats", batch.floats(batch.rows), -1.5)
+    yield padding("pad bool", lambda: [torch.rand(batch.rows) < 0.5], True)
+    yield padding("pad int64", lambda: [torch.randint(2**62, batch.rows)], -(2**53) - 1)
+    yield Case(
+        "from_padded bfloat16",
+        batch._replace(dtype=torch.bfloat16).floats(shape),
+        lambda offsets, padded: ops.from_padded(padded, offsets, total),
+        batch.unpad,
+    )
 
 
-def _padded(values: Tensor, padding: Any) -> Tensor:
-    return torch.stack(_each(lambda x: torch.cat([x, x.new_full((_S - len(x), _D), padding)]), values))
+def _folds(batch: Batch) -> Iterator[Case]:
+    rows, lowest = batch.floats(batch.rows), torch.finfo(batch.dtype).min
 
+    def amax(x: Tensor) -> Tensor:
+        return x.amax(0) if len(x) else x.new_full(x.shape[1:], lowest)
 
-def _padding(name: str, inputs: Callable[[], Sequence[Tensor]], padding: Any) -> Case:
-    def program(offsets: Tensor, values: Tensor) -> Tensor:
-        return _njt(values, offsets).to_padded_tensor(padding, (_B, _S, _D))
-
-    return Case(name, inputs, program, lambda values: _padded(values, padding))
-
-
-def _amax(sequence: Tensor) -> Tensor:
-    return sequence.amax(0) if len(sequence) else sequence.new_full((_D,), torch.finfo(torch.float32).min)
-
-
-def _attention(offsets: Tensor, *inputs: Tensor) -> Tensor:
-    query, key, value = (_njt(rows, offsets).transpose(1, 2) for rows in inputs)
-    return F.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2).values()
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    scores = torch.einsum("qhd,khd->hqk", query, key) / _D**0.5
-    future = torch.ones(len(query), len(key), dtype=torch.bool).triu(1)
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(future, -torch.inf).softmax(-1), value)
-
-
-def _scatter_inputs() -> list[Tensor]:
-    return [torch.zeros(40, 8, dtype=torch.float16), torch.randperm(40)[:9], torch.randn(9, 4)]
-
-
-def _scatter(destination: Tensor, rows: Tensor, source: Tensor) -> Tensor:
-    destination[:9, ::2] = source
-    destination[:, 1::2][rows] = source.to(destination.dtype)
-    return destination
-
-
-CASES = (
-    _padding("pad float32", _floats((_N, _D)), -1.5),
-    _padding("pad bool", lambda: [torch.rand(_N, _D) < 0.5], True),
-    _padding("pad int64", lambda: [torch.randint(2**62, (_N, _D))], -(2**53) - 1),
-    Case(
-        "unpad bfloat16",
-        _floats((_B, _S, _D), dtype=torch.bfloat16),
-        lambda offsets, padded: ops.from_padded(padded, offsets, _N),
-        lambda padded: torch.cat([rows[:length] for rows, length in zip(padded, LENGTHS)]),
-    ),
-    Case(
+    yield Case(
         "sum of a product, dynamic shapes",
-        _floats((_N, _D), (_N, _D)),
+        batch.floats(batch.rows, batch.rows),
         lambda offsets, x, y: _njt(x * y, offsets).sum(1),
-        lambda x, y: torch.stack(_each(lambda rows: rows.sum(0), x * y)),
+        lambda x, y: torch.stack(batch.each(lambda each: each.sum(0), x * y)),
+        lambda mask, x, y: (x * y * mask).sum(1),
         dynamic=True,
-    ),
-    Case(
+    )
+    yield Case(
         "amax",
-        _floats((_N, _D)),
+        rows,
         lambda offsets, x: _njt(x, offsets).amax(1),
-        lambda x: torch.stack(_each(_amax, x)),
-    ),
-    Case(
+        lambda x: torch.stack(batch.each(amax, x)),
+        lambda mask, x: x.masked_fill(~mask, lowest).amax(1),
+    )
+    yield Case(
         "softmax",
-        _floats((_N, _D)),
+        rows,
         lambda offsets, x: _njt(x, offsets).softmax(1).values(),
-        lambda x: torch.cat(_each(lambda rows: rows.softmax(0), x)),
-    ),
-    Case(
+        lambda x: torch.cat(batch.each(lambda each: each.softmax(0), x)),
+        lambda mask, x: x.masked_fill(~mask, lowest).softmax(1),
+    )
+
+
+def _scans(batch: Batch) -> Iterator[Case]:
+    yield Case(
         "cumsum",
-        _floats((_N, _D)),
+        batch.floats(batch.rows),
         lambda offsets, x: _njt(x, offsets).cumsum(1).values(),
-        lambda x: torch.cat(_each(lambda rows: rows.cumsum(0), x)),
-    ),
-    Case(
+        lambda x: torch.cat(batch.each(lambda each: each.cumsum(0), x)),
+        lambda mask, x: x.cumsum(1),
+    )
+
+
+def _products(batch: Batch) -> Iterator[Case]:
+    yield Case(
         "matmul",  # Its gradient is the contraction over the ragged dim.
-        _floats((_N, _D), (_B, _D, 24)),
+        batch.floats(batch.rows, (batch.size, batch.width, batch.width * 3 // 2)),
         lambda offsets, x, dense: torch.bmm(_njt(x, offsets), dense).values(),
-        lambda x, dense: torch.cat([rows @ matrix for rows, matrix in zip(x.split(LENGTHS), dense)]),
-    ),
-    Case(
+        lambda x, dense: torch.cat([each @ matrix for each, matrix in zip(x.split(batch.lengths), dense)]),
+        lambda mask, x, dense: x @ dense,
+    )
+
+
+def _attention(batch: Batch) -> Iterator[Case]:
+    def causal(*inputs: Any) -> Any:
+        query, key, value = (x.transpose(-3, -2) for x in inputs)
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(-3, -2)
+
+    yield Case(
         "causal attention",
-        _floats(*[(_N, 2, _D)] * 3),
-        _attention,
-        lambda *inputs: torch.cat(_each(_attend, *inputs)),
-    ),
-    Case("casting scatter", _scatter_inputs, lambda offsets, *inputs: _scatter(*inputs), _scatter),
+        batch.floats(*[(batch.total, 2, batch.width)] * 3),
+        lambda offsets, *inputs: causal(*(_njt(x, offsets) for x in inputs)).values(),
+        lambda *inputs: torch.cat(batch.each(causal, *inputs)),
+        lambda mask, *inputs: causal(*inputs),
+    )
+
+
+def _plain(batch: Batch) -> Iterator[Case]:
+    def bag(offsets: Tensor, table: Tensor, ids: Tensor) -> Tensor:
+        return F.embedding_bag(ids, table, offsets, mode="sum", include_last_offset=True)
+
+    yield Case(
+        "embedding_bag",
+        lambda: [*batch.floats((1000, batch.width))(), torch.randint(1000, (batch.total,))],
+        bag,
+        lambda table, ids: torch.stack(batch.each(lambda each: table[each].sum(0), ids)),
+        lambda mask, table, ids: (table[ids] * mask).sum(1),
+    )
+
+
+def _scatters(batch: Batch) -> Iterator[Case]:
+    count, width = batch.total // 4, batch.width
+
+    def inputs() -> list[Tensor]:
+        destination = torch.zeros(batch.total, 2 * width, dtype=torch.float16)
+        return [destination, torch.randperm(batch.total)[:count], torch.randn(count, width)]
+
+    def scatter(destination: Tensor, rows: Tensor, source: Tensor) -> Tensor:
+        destination[:count, ::2] = source
+        destination[:, 1::2][rows] = source.to(destination.dtype)
+        return destination
+
+    yield Case("casting scatter", inputs, lambda offsets, *given: scatter(*given), scatter)
+
+
+_FAMILIES: tuple[Callable[[Batch], Iterator[Case]], ...] = (
+    _conversions,
+    _folds,
+    _scans,
+    _products,
+    _attention,
+    _plain,
+    _scatters,
 )
+
+
+def cases(batch: Batch = SMALL) -> dict[str, Case]:
+    return {case.name: case._replace(batch=batch) for family in _FAMILIES for case in family(batch)}

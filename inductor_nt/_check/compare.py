@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._plugin.decisions import Decision, log
-from .cases import Case, offsets
+from .batch import Case
 
 # Against float64, for sums of a few hundred terms of size 1. Integers and bool must be exact.
 _TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -37,7 +37,7 @@ def _compare(case: Case, program: Callable[..., Tensor], device: torch.device) -
     inputs = case.inputs()
     here = [_leaf(tensor, device, tensor.dtype) for tensor in inputs]
     exact = [_leaf(tensor, "cpu", torch.float64 if tensor.is_floating_point() else None) for tensor in inputs]
-    actual, expected = program(offsets().to(device), *here), case.reference(*exact)
+    actual, expected = program(case.batch.offsets().to(device), *here), case.reference(*exact)
     _require_close("the result", actual, expected, inputs[0].dtype)
     if expected.requires_grad:
         grad = torch.randn(expected.shape).to(actual.dtype)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import platform
 import traceback
+from collections.abc import Callable, Sequence
 from importlib import metadata
 
 import torch
 
 from .._plugin.activation import is_enabled
-from . import compare
-from .cases import CASES
+from . import compare, speed
+from .cases import cases
 
 _MODES = {"eager": compare.eager, "compiled": compare.compiled}
 
@@ -32,7 +33,51 @@ def _device_name(device: torch.device) -> str:
     return torch.get_device_module(device).get_device_name(device)
 
 
-def run(device: torch.device) -> bool:
+def _start_table(names: Sequence[str], *columns: str) -> Callable[..., None]:
+    """Returns the function that prints a row."""
+    widths = [max(map(len, names)), *(max(len(column), 8) for column in columns)]
+
+    def print_row(*cells: str) -> None:
+        print(f"| {' | '.join(map(str.ljust, cells, widths))} |", flush=True)
+
+    print_row("case", *columns)
+    print_row(*("-" * width for width in widths))
+    return print_row
+
+
+def _check(device: torch.device, failures: dict[tuple[str, str], str]) -> None:
+    print_row = _start_table(list(cases()), *_MODES)
+    for name, case in cases().items():
+        for mode, check in _MODES.items():
+            try:
+                check(case, device)
+            except Exception as error:  # Whatever went wrong belongs in the report.
+                failures[name, mode] = _describe(error)
+        print_row(name, *("FAIL" if (name, mode) in failures else "pass" for mode in _MODES))
+
+
+def _time(device: torch.device, failures: dict[tuple[str, str], str]) -> None:
+    """A case that gave a wrong result is not timed."""
+    batch = speed.batch_for(device)
+    print(
+        f"\nForward, compiled, in microseconds. {batch.size} sequences of up to {batch.longest} rows, "
+        f"{batch.total} in all, of {batch.width} x {batch.dtype}:\n"
+    )
+    print_row = _start_table(list(cases()), "ours", "floor", "padded", "x floor", "x padded")
+    for name, case in cases(batch).items():
+        if (name, "compiled") in failures:
+            continue
+        try:
+            ours, *others = times = speed.measure(case, device)
+        except Exception as error:
+            failures[name, "timed"] = _describe(error)
+            print_row(name, "FAIL", *[""] * 4)
+        else:
+            ratios = (f"{ours / other:.2f}" if other else "" for other in others)
+            print_row(name, *(f"{time:,.0f}" if time else "" for time in times), *ratios)
+
+
+def run(device: torch.device, timed: bool = False) -> bool:
     """Whether every case passed."""
     triton = _version("triton", "triton-xpu", "pytorch-triton-xpu", "triton-rocm", "triton-windows")
     print(f"- inductor_nt {_version('inductor-nt')}, torch {torch.__version__}, triton {triton}")
@@ -42,27 +87,13 @@ def run(device: torch.device) -> bool:
         print("FAILED: the plugin is switched off. Unset INDUCTOR_NT_DISABLE.")
         return False
 
-    width = max(len(case.name) for case in CASES)
-
-    def print_row(name: str, *cells: str) -> None:
-        print(f"| {name:{width}} | {' | '.join(f'{cell:8}' for cell in cells)} |", flush=True)
-
-    print_row("case", *_MODES)
-    print_row("-" * width, *("-" * 8 for _ in _MODES))
-    failures = []
-    for case in CASES:
-        outcomes = []
-        for mode, check in _MODES.items():
-            try:
-                check(case, device)
-                outcomes.append("pass")
-            except Exception as error:  # Whatever went wrong belongs in the report.
-                outcomes.append("FAIL")
-                failures.append(f"{case.name}, {mode}:\n\n```\n{_describe(error)}\n```")
-        print_row(case.name, *outcomes)
-    for failure in failures:
-        print(f"\n{failure}")
-    total = len(CASES) * len(_MODES)
+    failures: dict[tuple[str, str], str] = {}
+    _check(device, failures)
+    if timed:
+        _time(device, failures)
+    for (name, mode), text in failures.items():
+        print(f"\n{name}, {mode}:\n\n```\n{text}\n```")
+    total = len(cases()) * (len(_MODES) + timed)
     print(f"\nFAILED: {len(failures)} of {total} checks." if failures else f"\nAll {total} checks passed.")
     return not failures
 
