@@ -140,7 +140,7 @@ def test_inlined_gather_checks_its_index(target):
         compiled(torch.ones(3, 2), torch.tensor([0, 3] * 100), torch.tensor([0, 200]))
 
 
-@pytest.mark.parametrize("count", [24, 27])
+@pytest.mark.parametrize("count", [16, 27])
 def test_producer_with_many_inputs_stays_within_31_buffers(target, count):
     offsets, lengths, rows, total = layout([4, 2], 1, target.device)
     terms = [torch.randn(total, 3, device=target.device) for _ in range(count)]
@@ -150,7 +150,7 @@ def test_producer_with_many_inputs_stays_within_31_buffers(target, count):
         options={"realize_acc_reads_threshold": 64, "realize_opcount_threshold": 200},
     )
     check(compiled(terms), loop(lambda x: x.sum(0), sum(terms).cpu().double(), rows, False))
-    assert len(target.kernels()) == (2 if count == 24 else 3)
+    assert len(target.kernels()) == (2 if count == 16 else 3)
 
 
 def test_many_features_with_one_layout_stay_within_31_buffers(target):
@@ -160,6 +160,28 @@ def test_many_features_with_one_layout_stay_within_31_buffers(target):
     for actual, values in zip(compiled(features), features):
         assert torch.equal(actual, pad_sequence([values[each] for each in rows], batch_first=True))
     assert 1 < len(target.kernels()) < 5
+
+
+@pytest.mark.parametrize("dynamic", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_one_expression_with_too_many_buffers_is_split(target, dynamic):
+    def joined(features):
+        return torch.cat([ops.to_padded(x * y, o, 4, lengths=n) for x, y, o, n in features], 2).relu()
+
+    features = []
+    for number in range(8):
+        offsets, lengths, _, total = layout([4, number % 5, 2], number + 1, target.device)
+        features.append([*torch.randn(2, total, number + 2, device=target.device), offsets, lengths])
+    assert torch.equal(target.compile(joined, dynamic=dynamic)(features), joined(features))
+
+
+def test_nan_is_found_by_comparing(target):
+    def count(x, offsets):
+        return ops.sum(x.isnan(), offsets), x.nan_to_num(7), ops.argmax(x, offsets)
+
+    values = torch.tensor([1, torch.nan, 2, 3, torch.nan], device=target.device)
+    results = target.compile(count)(values, torch.tensor([0, 3, 4, 5], device=target.device))
+    assert [x.tolist() for x in results] == [[1, 0, 1], [1, 7, 2, 3, 7], [1, 0, 0]]
+    assert not any("isnan(" in kernel for kernel in target.kernels())
 
 
 def test_nested_masked_blocks(target):

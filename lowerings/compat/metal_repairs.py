@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
+from torch._inductor import ir
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
+from torch.utils._pytree import tree_leaves
 
 from inductor_nt._kernels.metal_text import report
 from inductor_nt._plugin.changes import wrap
@@ -17,6 +19,28 @@ from ._shared import is_lowering_our_op, read_by
 
 _MOST_ARGUMENTS = 30  # Of Metal's 31, one is for errors.
 _DERIVED_SIZES = 5  # With dynamic shapes: a kernel's extents, and divisors that the host computes.
+_MOST_RESULTS = 3  # Of one op: a variance keeps a mean, a sum of squares and a count.
+
+
+def _fits(buffers: int, sizes: Collection[Any]) -> bool:
+    return buffers + (len(sizes) + _DERIVED_SIZES if sizes else 0) <= _MOST_ARGUMENTS
+
+
+def _with_operands_that_fit(
+    stock: Callable[..., Any], graph: Any, target: Any, args: Any, kwargs: Any
+) -> Any:
+    """An op inlines its operands. While they read more than a kernel takes, the widest gets a buffer of its own."""
+    if "mps" in graph.device_types:
+        operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, ir.TensorBox)]
+        operands = [x for x in operands if ir.get_device_type(x) == "mps"]
+        for widest in sorted(operands, key=lambda x: -len(x.get_read_names())):
+            reads = {name for x in operands for name in x.get_read_names()}
+            if _fits(
+                len(reads) + _MOST_RESULTS, {size for x in operands for size in x.get_free_symbol_uses()}
+            ):
+                break
+            widest.realize()
+    return stock(graph, target, args, kwargs)
 
 
 def _can_fuse(stock: Callable[..., bool], scheduling: Any, first: Any, second: Any) -> bool:
@@ -32,7 +56,7 @@ def _can_fuse(stock: Callable[..., bool], scheduling: Any, first: Any, second: A
     reads = {access.name for node in nodes for access in node.read_writes.reads} - writes
     kept = [name for name in writes if not first.scheduler.can_buffer_be_removed_through_fusion(name, fused)]
     sizes = {symbol for node in nodes for symbol in node.node.get_free_symbol_uses()}
-    return len(reads) + len(kept) + (len(sizes) + _DERIVED_SIZES if sizes else 0) <= _MOST_ARGUMENTS
+    return _fits(len(reads) + len(kept), sizes)
 
 
 def _device_assert_async(stock: Callable[..., None], kernel: Any, condition: Value, message: str) -> None:
@@ -80,6 +104,27 @@ FEATURES = {
         )
         for direction in ("horizontal", "vertical")
     ],
+    "splitting of Metal expressions": [
+        Patch(
+            "torch._inductor.graph.GraphLowering.call_function",
+            wrap(_with_operands_that_fit),
+            "One expression, such as a `cat` of padded tensors, can read more buffers than a Metal kernel takes.",
+            reads=[
+                *read_by("compat/metal_repairs.py"),
+                "torch._inductor.graph.GraphLowering: device_types",
+                "torch._inductor.ir.TensorBox: get_read_names get_free_symbol_uses realize",
+            ],
+            dense=True,
+        )
+    ],
+    "NaN in Metal kernels": [
+        Patch(
+            f"{_MPS}.MetalOverrides.isnan",
+            wrap(lambda stock, x: f"{x} != {x}"),
+            "Torch's own Metal headers report that `metal::isnan` gave wrong results on an M2.",
+            dense=True,
+        )
+    ],
     "assertions in Metal kernels": [
         Patch(
             f"{_MPS}.MetalKernel.device_assert_async",
@@ -98,7 +143,7 @@ FEATURES = {
             wrap(_masked),
             "Nested masked blocks, and blocks with the same text, give wrong values.",
             reads=[f"{_MPS}.MetalKernel: cse compute", "torch._inductor.codegen.common.CSE: name_prefix"],
-            until="2.15",
+            until="2.16",
         )
     ],
 }
