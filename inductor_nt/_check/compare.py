@@ -44,7 +44,8 @@ def _compare(case: Case, program: Callable[..., Tensor], device: torch.device) -
         actual.backward(grad.to(device))
         expected.backward(grad.double())
         for number, (ours, theirs) in enumerate(zip(here, exact)):
-            _require_close(f"the gradient of input {number}", ours.grad, theirs.grad, ours.dtype)
+            if ours.requires_grad:
+                _require_close(f"the gradient of input {number}", ours.grad, theirs.grad, ours.dtype)
 
 
 def _leaf(tensor: Tensor, device: torch.device | str, dtype: torch.dtype | None) -> Tensor:
