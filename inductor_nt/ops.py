@@ -23,23 +23,33 @@ from ._ops.conversions import (
 from ._ops.folds import amax, amin, argmax, argmin, log_softmax, logsumexp, mean, prod, softmax, std, sum, var
 from ._ops.layouts import bucket, group_by, offsets_from_ids, offsets_from_lengths
 from ._ops.matmul import contract, matmul
-from ._ops.scans import cumsum
+from ._ops.order import argsort, kthvalue, median, quantile, sort, topk
+from ._ops.scans import cummax, cummin, cumprod, cumsum, logcumsumexp
 from ._ops.selection import gather, index_select, masked_select, slice
 from ._ops.shifts import cat, diff, flip, pad, repeat_interleave, roll
+from ._ops.windows import adaptive_avg_pool1d, adaptive_max_pool1d, avg_pool1d, conv1d, max_pool1d
 from ._primitives.attention import attention
 
 __all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_max_pool1d",
     "amax",
     "amin",
     "argmax",
     "argmin",
+    "argsort",
     "attention",
+    "avg_pool1d",
     "broadcast",
     "bucket",
     "cat",
     "contract",
+    "conv1d",
     "copy_from_padded_",
     "copy_to_padded_",
+    "cummax",
+    "cummin",
+    "cumprod",
     "cumsum",
     "diff",
     "flip",
@@ -47,23 +57,30 @@ __all__ = [
     "gather",
     "group_by",
     "index_select",
+    "kthvalue",
     "log_softmax",
+    "logcumsumexp",
     "logsumexp",
     "masked_select",
     "matmul",
+    "max_pool1d",
     "mean",
+    "median",
     "offsets_from_ids",
     "offsets_from_lengths",
     "pad",
     "positions",
     "prod",
+    "quantile",
     "repeat_interleave",
     "roll",
     "row_ids",
     "slice",
     "softmax",
+    "sort",
     "std",
     "sum",
     "to_padded",
+    "topk",
     "var",
 ]

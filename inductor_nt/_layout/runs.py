@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from .sequences import along_rows
+
+State = Sequence[Tensor]
 
 
 def scan_runs(values: Tensor, first: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -16,17 +18,23 @@ def scan_runs(values: Tensor, first: Tensor, combine: Callable[[Tensor, Tensor],
     Differences of one long cumsum would lose precision and let a NaN into later sequences. This pairs up
     neighbours instead, which takes O(N) work in all.
     """
-    total = values.shape[0]
-    if total < 2:
-        return values.clone(memory_format=torch.contiguous_format)
+    return scan_states([values], first, lambda a, b: [combine(a[0], b[0])])[0]
 
-    def extend(before: Tensor, rows: slice) -> Tensor:
-        return torch.where(along_rows(first[rows], values), values[rows], combine(before, values[rows]))
+
+def scan_states(state: State, first: Tensor, combine: Callable[[State, State], State]) -> State:
+    """`scan_runs` of several tensors together."""
+    total = first.shape[0]
+    if total < 2:
+        return [part.clone(memory_format=torch.contiguous_format) for part in state]
+
+    def extend(before: State, rows: slice) -> State:
+        own, starts = [part[rows] for part in state], along_rows(first[rows], state[0])
+        return [torch.where(starts, *choice) for choice in zip(own, combine(before, own))]
 
     left, right, later = slice(0, total - 1, 2), slice(1, None, 2), slice(2, None, 2)
-    pairs = scan_runs(extend(values[left], right), first[left] | first[right], combine)
-    result = values.new_empty(values.shape)
-    result[0] = values[0]
-    result[right] = pairs
-    result[later] = extend(pairs[: (total - 1) // 2], later)
-    return result
+    pairs = scan_states(extend([part[left] for part in state], right), first[left] | first[right], combine)
+    rest = extend([part[: (total - 1) // 2] for part in pairs], later)
+    results = [part.new_empty(part.shape) for part in state]
+    for result, part, odd, even in zip(results, state, pairs, rest):
+        result[0], result[right], result[later] = part[0], odd, even
+    return results

@@ -75,12 +75,17 @@ class Sequences(NamedTuple):
         return sizes if is_packed else None
 
 
+def known(size: Size, otherwise: int) -> int:
+    """The size, if it is the same on every call."""
+    return int(size) if getattr(size, "is_number", True) else otherwise
+
+
 def lengths_of(offsets: Tensor, lengths: Tensor | None) -> Tensor:
     return (offsets[1:] - offsets[:-1] if lengths is None else lengths).long()
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
-    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    return torch.nn.functional.pad(lengths, (1, 0)).cumsum(0)  # Padded first, it is one kernel.
 
 
 def along_rows(column: Tensor, like: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ the templates their text. Operators that are each other's gradient share one.
 Unused rows, which lie outside every sequence, are never read, are written as zero, and get a zero gradient.
 """
 
+from .convolve.op import segment_convolve, segment_correlate
 from .cumsum.op import segment_cumsum
 from .gather.op import gather_rows
 from .guards.op import checked_lengths, require
@@ -15,7 +16,9 @@ from .reduce.moments import segment_moments
 from .reduce.op import broadcast, segment_reduce, segment_ties
 from .repack.op import repack
 from .row_ids.op import fill_outside, inside, positions, row_ids
+from .scan.op import segment_recurrence, segment_scan
 from .softmax.op import segment_softmax, softmax_gradient
+from .sort.op import segment_argsort
 
 __all__ = [
     "broadcast",
@@ -30,9 +33,14 @@ __all__ = [
     "repack",
     "require",
     "row_ids",
+    "segment_argsort",
+    "segment_convolve",
+    "segment_correlate",
     "segment_cumsum",
     "segment_moments",
+    "segment_recurrence",
     "segment_reduce",
+    "segment_scan",
     "segment_softmax",
     "segment_ties",
     "softmax_gradient",

@@ -11,13 +11,14 @@ from inductor_nt._aten import CONVERSIONS
 from inductor_nt._primitives.planned import PLANNED
 
 from ..ir.registry import or_fallback
-from . import attention, gathers, padding, planned, reduce
+from . import attention, convolve, gathers, padding, planned, reduce
 
 _LOWER: dict[Any, Callable[..., Any]] = {
     **{op: partial(planned.lower, row) for op, row in PLANNED.items()},
     **attention.LOWER,
     _primitives.to_padded: padding.to_padded,
     _primitives.from_padded: padding.from_padded,
+    **convolve.LOWER,
     **gathers.LOWER,
     _primitives.segment_reduce: reduce.segment_reduce,
     _primitives.segment_moments: reduce.segment_moments,

@@ -45,9 +45,8 @@ def _parts(case, form, result):
         assert not any(output.cpu()[~form.inside()].any() for output in tree_leaves(result))
         return [form.split(output) for output in tree_leaves(result)]
     values, offsets = result
-    assert offsets[0] == 0
-    assert not values[offsets[-1] :].any()
-    return [values[: offsets[-1]].split(offsets.diff().tolist())]
+    assert not values[: offsets[0]].any() and not values[offsets[-1] :].any()
+    return [values[offsets[0] : offsets[-1]].split(offsets.diff().tolist())]
 
 
 def check(cases, form, dtype, device, wrap=lambda fn: fn, edit=None):

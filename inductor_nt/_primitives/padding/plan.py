@@ -14,7 +14,7 @@ from ..._layout.tiles import block, ceil_div
 from ..row_ids.plan import ROW_IDS
 
 
-def _as_words(bits: Tensor) -> Tensor:
+def as_words(bits: Tensor) -> Tensor:
     """Rows in the widest integers that divide them. Triton widens loads only for multiples of 16 elements."""
     if bits.stride(-1) == 1:
         counts = (bits.shape[-1], bits.storage_offset(), *bits.stride()[:-1])
@@ -25,7 +25,7 @@ def _as_words(bits: Tensor) -> Tensor:
     return bits
 
 
-def _move(template: str, sequences: Sequences, height: int, words: Tensor) -> Kernel:
+def move_kernel(template: str, sequences: Sequences, height: int, words: Tensor) -> Kernel:
     width = words.shape[-1]
     columns = block(width, 1, 128)
     rows = min(8192 // max(words.element_size(), 4) // columns, 512)
@@ -41,17 +41,17 @@ def _move(template: str, sequences: Sequences, height: int, words: Tensor) -> Ke
 
 def eager_from_padded(launch: Launcher, sequences: Sequences, bits: Tensor) -> Tensor:
     """(B, S, width) integers -> (N, width), in Triton."""
-    words = _as_words(bits)
-    kernel = _move("padding/take", sequences, sequences.total, words)
+    words = as_words(bits)
+    kernel = move_kernel("padding/take", sequences, sequences.total, words)
     kernel.operands = {"padded": launch.operand(words), "ids": launch.operand(ROW_IDS(launch, sequences))}
     return launch(kernel)[0].view(bits.dtype)
 
 
 def eager_to_padded(launch: Launcher, sequences: Sequences, bits: Tensor, longest: int, fill: int) -> Tensor:
     """(N, width) integers -> (B * longest, width), in Triton."""
-    words = _as_words(bits)
+    words = as_words(bits)
     filled = fill.to_bytes(bits.element_size(), "little", signed=True) * (words.itemsize // bits.itemsize)
-    kernel = _move("padding/pad", sequences, sequences.batch * longest, words)
+    kernel = move_kernel("padding/pad", sequences, sequences.batch * longest, words)
     kernel.operands = {"values": launch.operand(words)}
     kernel.scalars = {"longest": longest, "fill": int.from_bytes(filled, "little", signed=True)}
     return launch(kernel)[0].view(bits.dtype)

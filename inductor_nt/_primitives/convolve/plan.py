@@ -1,0 +1,90 @@
+"""The kernel of a convolution, or given `grad` in place of `weight`, of a correlation.
+
+The target's rows are cut into chunks of one height, which take no notice of sequences. A program walks the
+sequences in its chunk. For a correlation each chunk leaves a partial sum, and the caller adds those up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..._kernels.launch import Buffer, Decline, Kernel, Launcher, Operand, Output, Plan
+from ..._layout.dtypes import accumulator
+from ..._layout.sequences import Sequences, known
+from ..._layout.tiles import block, ceil_div
+
+_MOST_TAPS = 128  # Triton keeps every weight in a register.
+_MOST_PARTIAL_SUMS = {"triton": 1024, "cpp": 64, "metal": 256}
+
+
+class Taps(NamedTuple):
+    count: int  # type: ignore[assignment]
+    stride: int
+    spread: int
+    dilation: int
+    padding: int
+
+    def reach(self, outputs: int) -> dict[int, list[tuple[int, int]]]:
+        """For neighbouring outputs: each distance from the first one's first tap -> the (output, tap) that meet it."""
+        met: dict[int, list[tuple[int, int]]] = {}
+        for output in range(outputs):
+            for tap in range(self.count):
+                met.setdefault(output * self.stride + tap * self.dilation, []).append((output, tap))
+        return dict(sorted(met.items()))
+
+
+def _triton_constants(sequences: Sequences, values: Operand, taps: Taps) -> dict[str, Any]:
+    """A thread makes UNROLL neighbouring outputs, and loads each row that they share once."""
+    if taps.count > _MOST_TAPS:
+        raise Decline(f"the Triton kernel takes up to {_MOST_TAPS} taps")
+    width = values.typical[1]
+    widest = 32 if taps.count > 32 else 128 if taps.count <= 8 and width % 128 == 0 else 64
+    columns = block(width, 1, widest)
+    rows = max(32 // columns, 1)
+    unroll = block(sequences.mean_length // rows, 1, 16)
+    while unroll > 1 and (len(taps.reach(unroll)) > 64 or unroll * taps.count > 512):
+        unroll //= 2
+    wide = str(accumulator(values.dtype)).replace("torch", "tl")
+    return {"ROWS": rows, "COLUMNS": columns, "UNROLL": unroll, "WARPS": 1, "ACC_TYPE": wide}
+
+
+def _convolve(
+    launch: Launcher,
+    sequences: Sequences,
+    values: Operand,
+    *,
+    source: Sequence[Buffer],
+    taps: Taps,
+    **other: Operand,
+) -> Buffer:
+    """`sequences` is the target, and `source` the offsets of the values, with their lengths if they have any."""
+    if launch.language == "triton":
+        constants = _triton_constants(sequences, values, taps)
+    else:
+        constants = dict.fromkeys(("COLUMNS", "THREADS"), block(values.typical[1], 1, 64))
+    height = 64 * constants.get("ROWS", 1)
+    if "weight" in other:
+        chunks, result = (
+            ceil_div(sequences.total, height),
+            Output([sequences.total, values.width], values.dtype),
+        )
+    else:
+        chunks = block(known(sequences.total, 2**30) // height, 1, _MOST_PARTIAL_SUMS[launch.language])
+        result = Output([chunks, taps.count + 1, values.width], accumulator(values.dtype))
+    kernel = Kernel(
+        "convolve/convolve",
+        sequences,
+        {"out": result},
+        {"values": values if taps.count <= 8 else values.stored(values.size), **other},
+        chunks,
+        ceil_div(values.width, constants["COLUMNS"]),
+        constants,
+        {"taps": taps},
+        {"source": source[0], "source_lengths": source[1] if len(source) > 1 else None},
+        {"chunks": chunks, "height": height if "weight" in other else ceil_div(sequences.total, chunks)},
+    )
+    return launch(kernel)[0]
+
+
+CONVOLVE = Plan(_convolve, _convolve, _convolve)
