@@ -38,7 +38,9 @@ def require(
 ) -> Tensor:
     """`numbers`, or the error that the dense op would give for the first sequence where `holds` is false."""
     sequences = None if sequences is None else sequences.expand(holds.shape)
-    return _primitives.require(numbers.expand(holds.shape), holds, sequences, error.__name__, message)
+    # Spelled out, because the Dynamo of torch 2.11 cannot read the name of a builtin.
+    name = "IndexError" if error is IndexError else "ValueError" if error is ValueError else "RuntimeError"
+    return _primitives.require(numbers.expand(holds.shape), holds, sequences, name, message)
 
 
 def is_known(condition: bool) -> bool:
