@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +15,7 @@ from torch import Tensor
 from inductor_nt import ops
 
 from . import processes
+from .ops import environment
 from .processes import Job, Record
 from .report import by_row, cell, markdown, time_of
 from .timing import copy_bandwidth, measure
@@ -112,7 +116,7 @@ def jobs(device: torch.device) -> list[Job]:
     ]
 
 
-def _check(job: Job, data: Data, result: Tensor, seed: Tensor | None, gradient: Tensor | None) -> None:
+def _check(job: Job, data: Data, result: Tensor, seed: Tensor, gradient: Tensor | None) -> None:
     """The first sequences of the result against float64."""
     case, done = CASES[job.case], 0
     if job.contender == "padded" and result.shape == data.mask.shape:
@@ -123,7 +127,7 @@ def _check(job: Job, data: Data, result: Tensor, seed: Tensor | None, gradient: 
         wanted = case.one(rows, data, b)
         part = slice(done, done := done + len(wanted))
         pairs = [(result[part], wanted)]
-        if seed is not None and gradient is not None:
+        if gradient is not None:
             pairs += [
                 (gradient.split(data.lengths)[b], *torch.autograd.grad(wanted, rows, seed[part].double()))
             ]
@@ -144,21 +148,24 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
     def calls(check: bool) -> dict[str, tuple[Callable[[], Any], int]]:
         """Direction -> its call, and the bytes that it must move."""
         data = Data(device, case.scores)
-        x = data.values.requires_grad_(job.contender == "ours" and not case.scores)
+        x, leaf = data.values, data.values.detach().requires_grad_()
         if job.contender == "padded":
-            padded = x.new_full(data.mask.shape, -torch.inf).masked_scatter_(data.mask, x)
-        forward = (lambda: case.padded(padded)) if job.contender == "padded" else lambda: function(x, data)
+            x = x.new_full(data.mask.shape, -torch.inf).masked_scatter_(data.mask, x)
+        forward = (
+            functools.partial(case.padded, x) if job.contender == "padded" else lambda: function(x, data)
+        )
         result = forward()
-        read = result.nbytes if job.case == "masked_select" else x.nbytes
+        read = result.nbytes if job.case == "masked_select" else leaf.nbytes
         found, seed = {"forward": (forward, read + result.nbytes)}, torch.randn_like(result)
+        tracked = function(leaf, data) if job.contender == "ours" and not case.scores else None
 
-        def backward() -> Tensor:
-            return torch.autograd.grad(result, x, seed, retain_graph=True)[0]
+        def backward() -> Any:
+            return None if tracked is None else torch.autograd.grad(tracked, leaf, seed, retain_graph=True)[0]
 
-        if x.requires_grad:
-            found["backward"] = backward, x.nbytes * (2 if job.case == "cummax" else 1) + result.nbytes
+        if tracked is not None:
+            found["backward"] = backward, leaf.nbytes * (2 if job.case == "cummax" else 1) + result.nbytes
         if check:
-            _check(job, data, result, seed, backward() if x.requires_grad else None)
+            _check(job, data, result, seed, backward())
         return found
 
     calls(check=True)
@@ -169,7 +176,9 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
 
 
 def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
-    records, bandwidth = processes.run(_prepare, chosen, device, workers), copy_bandwidth(device)
+    with patch.dict(os.environ, environment(device)):
+        records = processes.run(_prepare, chosen, device, workers)
+    bandwidth = copy_bandwidth(device)
     for entry in (record[way] for record in records for way in ("forward", "backward") if way in record):
         entry["floor_us"] = round(entry.pop("bytes") / bandwidth, 1)
     return records

@@ -44,13 +44,16 @@ def topk(
     return _at(values, source, order), order
 
 
-def kthvalue(values: Tensor, offsets: Tensor, k: int, *, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def kthvalue(
+    values: Tensor, offsets: Tensor, k: int, *, lengths: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """(N, ...) -> (B, ...) twice: the k-th smallest element, counting from 1, and its position."""
     if k < 1:
         raise RuntimeError("kthvalue(): selected number k out of range")
     source = _at_least(values, offsets, lengths, k, "kthvalue(): selected number k out of range")
     order = _primitives.segment_argsort(sort_keys(values, False), offsets, source.sizes, k)
-    found, position = _ranked(values, source, order, order.new_full((source.sizes.shape[0], 1, *order.shape[1:]), k - 1))
+    rank = order.new_full((source.sizes.shape[0], 1, *order.shape[1:]), k - 1)
+    found, position = _ranked(values, source, order, rank)
     return found.squeeze(1), position.squeeze(1)
 
 
@@ -58,7 +61,9 @@ def median(
     values: Tensor, offsets: Tensor, *, lengths: Tensor | None = None, ignore_nan: bool = False
 ) -> tuple[Tensor, Tensor]:
     """(N, ...) -> (B, ...) twice: the lower median, and its position."""
-    source = _at_least(values, offsets, lengths, 1, "median(): expected the ragged dim to have non-zero size", IndexError)
+    source = _at_least(
+        values, offsets, lengths, 1, "median(): expected the ragged dim to have non-zero size", IndexError
+    )
     numbers, sizes = _count_numbers(values, offsets, source)
     rank = (numbers - 1).clamp(min=0) // 2
     rank = rank if ignore_nan else torch.where(numbers < sizes, numbers, rank)
@@ -77,7 +82,9 @@ def quantile(
 ) -> Tensor:
     """(N, ...) -> (B, ...), or for a 1-D `q` (len(q), B, ...)."""
     if interpolation not in _INTERPOLATIONS:
-        raise RuntimeError(f"quantile() interpolation must be one of {_INTERPOLATIONS}, but got {interpolation}")
+        raise RuntimeError(
+            f"quantile() interpolation must be one of {_INTERPOLATIONS}, but got {interpolation}"
+        )
     if not values.is_floating_point():
         raise RuntimeError("quantile() input tensor must be of a floating-point dtype")
     exact = accumulator(values.dtype)
@@ -101,7 +108,7 @@ def quantile(
         weight = 0.5 if interpolation == "midpoint" else (rank - rank.floor()).to(values.dtype)
         result = torch.lerp(at(rank.floor()), at(rank.ceil()), weight)
     else:
-        result = at(rank.floor() if interpolation == "lower" else rank.ceil() if interpolation == "higher" else rank.round())
+        result = at({"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}[interpolation](rank))
     return result.movedim(1, 0) if shares.dim() == 1 else result.squeeze(1)
 
 
@@ -119,8 +126,8 @@ def _at_least(
 
 def _count_numbers(values: Tensor, offsets: Tensor, source: Source) -> tuple[Tensor, Tensor]:
     """As (B, 1, ...): how many elements are not NaN, and how many there are. Sorted, NaN comes last."""
-    numbers = _primitives.segment_reduce(values == values, offsets, source.sizes, "sum", torch.int64).unsqueeze(1)
-    return numbers, along_rows(source.sizes, numbers)
+    numbers = _primitives.segment_reduce(values == values, offsets, source.sizes, "sum", torch.int64)
+    return numbers.unsqueeze(1), along_rows(source.sizes, numbers).unsqueeze(1)
 
 
 def _at(values: Tensor, source: Source, position: Tensor) -> Tensor:

@@ -26,7 +26,9 @@ _LAYOUTS = "Tensor offsets, Tensor? lengths, Tensor target, Tensor? target_lengt
 _STEPS = "int stride, int spread, int dilation, int padding"
 
 
-def _checked(values: Tensor, other: Tensor, layouts: Any, total: int, taps: Taps) -> tuple[Sequences, Sequences]:
+def _checked(
+    values: Tensor, other: Tensor, layouts: Any, total: int, taps: Taps
+) -> tuple[Sequences, Sequences]:
     source, target = Sequences(*layouts[:2], values.shape[0]), Sequences(*layouts[2:], total)
     check_jagged(values, *source[:2])
     check_offsets(*target[:2], values.device)
@@ -52,7 +54,9 @@ def _by_kernel(source: Sequences, target: Sequences, taps: Taps, **tensors: Tens
     if target.total > 0 and (launch := launcher_for(target, *tensors.values())):
         operands = {name: launch.operand(x) for name, x in tensors.items()}
         try:
-            return CONVOLVE(launch, target, source=[x.contiguous() for x in source.tensors], taps=taps, **operands)
+            return CONVOLVE(
+                launch, target, source=[x.contiguous() for x in source.tensors], taps=taps, **operands
+            )
         except Decline:
             pass
     return None
@@ -120,7 +124,8 @@ def _convolve_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 def _correlate_backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
     values, grad, *layouts = ctx.saved_tensors
     of_values = _transposed(grad.conj(), weight, layouts, values.shape[0], ctx.steps)
-    return of_values, segment_convolve(values.conj(), weight, *layouts, grad.shape[0], *ctx.steps), *[None] * 9
+    of_grad = segment_convolve(values.conj(), weight, *layouts, grad.shape[0], *ctx.steps)
+    return of_values, of_grad, *[None] * 9
 
 
 # (N, C) -> (total, C). It checks the target, and only keeps within the values whatever their offsets are.

@@ -56,9 +56,12 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if not ctx.distinct:
         order, offsets = group(rows.flatten(), total)
         return segment_reduce(gather_rows(grad, order, True), offsets, None, "sum", grad.dtype), None, None
-    places = torch.arange(math.prod(rows.shape), device=rows.device).view(rows.shape)
-    inverse = places.new_full((total + 1, *rows.shape[1:]), -1).scatter(0, rows.long(), places)[:total]
-    taken = gather_rows(grad, inverse, True)
+    count = math.prod(rows.shape[1:])
+    places = torch.arange(rows.shape[0] * count, device=rows.device)
+    inverse = places.new_full(((total + 1) * count,), -1).index_put(
+        (rows.flatten().long() * count + places % count,), places
+    )
+    taken = gather_rows(grad, inverse.view(total + 1, *rows.shape[1:])[:total], True)
     return taken.sum(list(range(1, rows.dim())), dtype=grad.dtype) if rows.dim() > 1 else taken, None, None
 
 

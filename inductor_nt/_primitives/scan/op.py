@@ -44,11 +44,8 @@ def _neighbour(values: Tensor, sequences: Sequences, step: int, fill: Tensor | N
 
 
 def _recurrence_result(sequences: Sequences, values: Tensor, gates: Tensor, reverse: bool) -> Output:
-    torch._check_value(
-        gates.dim() == values.dim(), lambda: "inductor_nt: expected gates of the shape of the values"
-    )
-    for given, expected in zip(gates.shape, values.shape):
-        torch._check_value(given == expected, lambda: "inductor_nt: expected gates of the shape of the values")
+    for given, expected in zip((gates.dim(), *gates.shape), (values.dim(), *values.shape)):
+        torch._check_value(given == expected, lambda: "inductor_nt: expected a gate for each of the values")
     return Output(values.shape, values.dtype)
 
 
@@ -81,7 +78,8 @@ segment_recurrence = define_planned(
 # result[t] plus gate[t] * h[t + 1].
 def _of_prod(values: Tensor, result: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
     """With no division, so zeros need no care."""
-    return _neighbour(result, sequences, -1, result.new_ones(())).conj(), _neighbour(values, sequences, 1).conj()
+    before = _neighbour(result, sequences, -1, result.new_ones(()))
+    return before.conj(), _neighbour(values, sequences, 1).conj()
 
 
 def _of_extreme(place: str, values: Tensor, result: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
@@ -111,7 +109,9 @@ _GRADIENTS: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
 def _result(sequences: Sequences, values: Tensor, reduction: str) -> Output:
     if reduction not in SCANS:
         raise ValueError(f"inductor_nt: expected a scan out of {list(SCANS)}, but got {reduction!r}")
-    if reduction != "prod" and (values.is_complex() or (reduction == "logsumexp" and not values.is_floating_point())):
+    if reduction != "prod" and (
+        values.is_complex() or (reduction == "logsumexp" and not values.is_floating_point())
+    ):
         raise TypeError(f"inductor_nt: a running {reduction} does not take values of dtype {values.dtype}")
     return Output(values.shape, torch.int64 if SCANS[reduction].is_position else values.dtype)
 

@@ -39,7 +39,8 @@ def _aten(sequences: Sequences, keys: Tensor, limit: int | None) -> Tensor:
     """A sort of all rows, first by the row at which their sequence starts. An unused row is its own sequence."""
     _, position, inside = sequences.locate()
     position = position.masked_fill_(~inside, 0)
-    first, columns = torch.arange(sequences.total, device=keys.device) - position, plain_rows(keys.contiguous())
+    first = torch.arange(sequences.total, device=keys.device) - position
+    columns = plain_rows(keys.contiguous())
     if keys.dtype == torch.int32 and sequences.total < 2**31:
         order = ((along_rows(first, columns) << 32) + columns).argsort(dim=0, stable=True)
     else:
