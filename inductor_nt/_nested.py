@@ -18,12 +18,14 @@ def positions(x: Tensor) -> Tensor:
         )
     offsets, lengths = x.offsets(), x.lengths()  # type: ignore[attr-defined]
     total = x.values().shape[x._ragged_idx - 1]  # type: ignore[attr-defined]
+    # Dynamo can read a hint of an NJT that the graph computed only as a tensor, and never sees the shortest length.
+    longest = x._max_seqlen_tensor  # type: ignore[attr-defined]
     return torch.nested.nested_tensor_from_jagged(
         ops.positions(offsets, total, lengths=lengths),
         offsets,
         lengths,
-        min_seqlen=x._maybe_min_seqlen,  # type: ignore[attr-defined]
-        max_seqlen=x._maybe_max_seqlen,  # type: ignore[attr-defined]
+        min_seqlen=None if torch.compiler.is_compiling() else x._maybe_min_seqlen,  # type: ignore[attr-defined]
+        max_seqlen=None if longest is None else longest.shape[0],
     )
 
 

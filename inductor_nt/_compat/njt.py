@@ -2,15 +2,77 @@
 
 from __future__ import annotations
 
-from .. import _njt
+from torch import Tensor
+from torch.nested._internal.ops import JAGGED_OPS_TABLE
+
+from .._njt import copies, creation, dispatch, metadata, ragged_size
+from .._plugin.changes import add, replace, set_items, wrap
 from .._plugin.patches import Patch
+
+_OPS = "torch.nested._internal.ops"
+_TENSOR = "torch.nested._internal.nested_tensor"
+_NJT = f"{_TENSOR}.NestedTensor"
+_AUGMENTED = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__")
 
 FEATURES = {
     "NJT ops": [
         Patch(
-            "torch.nested._internal.ops.jagged_torch_function",
-            lambda log, owner, name: _njt.install(log),
-            "Stock lacks most ops over the ragged dim, and pads for others.",
+            f"{_OPS}.jagged_torch_function",
+            wrap(dispatch.call),
+            "Stock lacks most ops, pads for others, and knows nothing of unused rows.",
+            reads=[
+                f"{_NJT}: _values _offsets _lengths _size _strides _ragged_idx _metadata_cache",
+                "torch._C: _are_functorch_transforms_active _dispatch_tls_is_dispatch_key_excluded",
+                "torch.autograd.forward_ad: _current_level",
+            ],
+        ),
+        Patch(
+            f"{_OPS}.JAGGED_OPS_TABLE",
+            set_items({op: dispatch.or_stock(op, JAGGED_OPS_TABLE.get(op)) for op in dispatch.ATEN}),
+            "Stock's gradient formulas and composite ops call these below autograd.",
+        ),
+        Patch(
+            f"{_NJT}.__torch_function__",
+            replace(metadata.torch_function),
+            "Asking for a shape is slow, and gives a ragged size that counts as 7777777 in arithmetic.",
+        ),
+        Patch(
+            f"{_NJT}.__torch_dispatch__",
+            replace(metadata.torch_dispatch),
+            "Autograd's questions about an NJT each go through a schema check.",
+        ),
+        *(
+            Patch(
+                f"{_NJT}.{name}",
+                add(copies.augmented(getattr(Tensor, name))),
+                "Unlike a named in-place method, this operator must not warn on a slice.",
+            )
+            for name in _AUGMENTED
+        ),
+    ],
+    "errors for a ragged size that is used as a number": [
+        Patch(
+            f"torch.nested._internal.nested_int.NestedIntNode.{name}",
+            add(ragged_size.refuse_arithmetic),
+            "Stock's error names a missing method of a private class.",
         )
-    ]
+        for name in ("int_", "guard_int", "add", "sub", "int_truediv", "int_floordiv", "sym_float")
+    ],
+    "gradients of NJTs whose offsets are a view": [
+        Patch(
+            f"{_TENSOR}.get_tensor_symint",
+            wrap(ragged_size.size_for),
+            "Compiled code gives such a gradient a new ragged size, which autograd rejects.",
+        )
+    ],
+    "NJTs with no sequences": [
+        Patch(f"{_TENSOR}.jagged_from_list", wrap(creation.from_list), "Stock refuses an empty list.")
+    ],
+    "torch.nested.narrow": [
+        Patch(
+            f"{_TENSOR}.jagged_from_tensor_and_lengths",
+            wrap(creation.narrow),
+            "Stock branches on the data, which cannot be traced and loses the holes of some batches.",
+        )
+    ],
 }

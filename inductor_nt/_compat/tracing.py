@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch._functorch._aot_autograd import schemas
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nested._internal.nested_tensor import NestedTensor
 from torch.utils._sympy.singleton_int import SingletonInt
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._plugin.changes import add, wrap
 from .._plugin.patches import Patch
@@ -16,6 +18,7 @@ from .._plugin.patches import Patch
 _NJT = "torch.nested._internal.nested_tensor.NestedTensor"
 _SCHEMAS = "torch._functorch._aot_autograd.schemas"
 _SHAPE_ENV = "torch.fx.experimental.symbolic_shapes.ShapeEnv"
+_LABELS = WeakIdKeyDictionary()
 
 
 def _without_local_sizes(stock: Callable[..., Any], env: Any, *args: Any, **kwargs: Any) -> Any:
@@ -48,10 +51,18 @@ def _describe(tensor: Any) -> tuple[Any, ...]:
     )
 
 
+def _label(tensor: Any) -> int | None:
+    """Equal for the same tensor within one compilation. A graph pairs the rows of NJTs that share their offsets."""
+    if not isinstance(tensor, FakeTensor):
+        return None
+    labels = _LABELS.setdefault(tensor.fake_mode, WeakIdKeyDictionary())
+    return labels.setdefault(tensor, len(labels))
+
+
 def _stable_hash(x: Any) -> str:
     names, context = x.__tensor_flatten__()
     inner = [(name, _describe(part), part.storage_offset()) for name in names for part in [getattr(x, name)]]
-    return repr((_describe(x), context, inner))
+    return repr((_describe(x), context, inner, [_label(x._offsets), _label(x._lengths)]))
 
 
 def _without_shortest_length(stock: Callable[..., Any], x: Any) -> tuple[list[str], Any]:

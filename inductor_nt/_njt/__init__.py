@@ -1,31 +1,32 @@
-"""The NJT front end: stock PyTorch calls on ``torch.nested`` jagged tensors, rewritten into our primitives."""
+"""The NJT front end: stock PyTorch calls on ``torch.nested`` jagged tensors, rewritten into our primitives.
+
+``_compat/njt.py`` installs it.
+"""
 
 from __future__ import annotations
 
 import importlib
 
-from .._plugin.patches import Patches
-from . import dispatch
+import torch.nested._internal.ops  # noqa: F401  First, because importing it installs the modules below.
 
-# Importing one of these registers its overrides.
+# Importing one of these registers its overrides and rules.
 _FAMILIES = [
     "attention",
+    "backward",
     "conversions",
-    "copy",
-    "creation",
+    "copies",
+    "einsum",
+    "feature_dims",
     "indexing",
+    "layers",
     "losses",
     "matmul",
     "metadata",
     "normalisations",
     "pointwise",
     "reductions",
-    "rowwise",
+    "shapes",
 ]
 
 for _family in _FAMILIES:
     importlib.import_module(f".{_family}", __name__)
-
-
-def install(patches: Patches) -> None:
-    dispatch.install(patches)

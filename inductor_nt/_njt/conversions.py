@@ -10,16 +10,13 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import guard_or_false, is_nested_int
-from torch.nested._internal import nested_tensor as stock_tensor
-from torch.nested._internal import ops as stock_ops
 
 from .. import _primitives, ops
 from .._layout.sequences import offsets_of, read_size
-from .._plugin.patches import Patches
 from .._primitives.padding.op import padding_as
 from .derived import name_offsets
-from .dispatch import on_install, overrides, overrides_aten
-from .jagged import Jagged, hint, is_njt
+from .dispatch import overrides, overrides_aten
+from .jagged import Jagged, is_njt
 
 aten = torch.ops.aten
 
@@ -27,6 +24,11 @@ aten = torch.ops.aten
 @overrides("to_padded_tensor")
 @overrides_aten(aten.to_padded_tensor.default)
 def to_padded_tensor(input: Tensor, padding: Any, output_size: Sequence[int] | None = None) -> Tensor:
+    if isinstance(padding, Tensor) and (is_fake(padding) or not padding.is_cpu):  # Reading it would sync.
+        padded = to_padded_tensor(input, 0, output_size)
+        is_real = to_padded_tensor(torch.ones_like(input, dtype=torch.bool), False, padded.shape)
+        return torch.where(is_real, padded, padding.detach().to(padded))
+    padding = padding.item() if hasattr(padding, "item") else padding  # NumPy's scalars too.
     x = Jagged.of(input)
     if output_size is not None and len(output_size) != input.dim():
         raise ValueError(
@@ -94,40 +96,11 @@ def clone(input: Any, *, memory_format: torch.memory_format | None = None) -> Te
     return packed.wrap(packed.values).contiguous()
 
 
-@on_install
-def _unbind_between_offsets(patches: Patches) -> None:
+@overrides_aten(aten.unbind.int)
+def _unbind(input: Any, dim: int = 0) -> Sequence[Tensor]:
     """Stock splits the whole buffer, which fails when the offsets start above 0 or end before N."""
-    stock_unbind = stock_ops.JAGGED_OPS_TABLE[aten.unbind.int]
-
-    def unbind(input: Any, dim: int = 0) -> Sequence[Tensor]:
-        if input._lengths is not None or dim != 0 or input.is_meta or is_fake(input._offsets):
-            return stock_unbind(input, dim)
-        offsets, rows = input._offsets.tolist(), input._ragged_idx - 1
-        sizes = [end - start for start, end in itertools.pairwise(offsets)]
-        return input.values().narrow(rows, offsets[0], offsets[-1] - offsets[0]).split(sizes, rows)
-
-    patches.set_item(stock_ops.JAGGED_OPS_TABLE, aten.unbind.int, unbind)
-
-
-@on_install
-def _narrow_without_branching(patches: Patches) -> None:
-    """``torch.nested.narrow`` branches on the data to drop `lengths`. That cannot be traced, and it also
-    drops them from some batches that have holes."""
-    stock_narrow = stock_tensor.jagged_from_tensor_and_lengths
-
-    def narrow(tensor: Tensor, starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        low = high = None
-        if not is_fake(tensor):
-            result = stock_narrow(tensor, starts, lengths)
-            if result[2] is not None or torch.equal(result[1].diff(), lengths.long().expand(len(tensor))):
-                return result
-            low, high = result[0]._maybe_min_seqlen, result[0]._maybe_max_seqlen
-        batch, width = tensor.shape[:2]
-        sizes = lengths.expand(batch)
-        first = starts + width * torch.arange(batch, device=tensor.device)
-        x = Jagged(
-            tensor.flatten(0, 1), torch.cat([first, (first + sizes)[-1:]]), sizes, 1, hint(low), hint(high)
-        )
-        return x.wrap(x.values), x.offsets, sizes
-
-    patches.set_attribute(stock_tensor, "jagged_from_tensor_and_lengths", narrow)
+    if input._lengths is not None or dim != 0 or input.is_meta or is_fake(input._offsets):
+        return NotImplemented
+    offsets, rows = input._offsets.tolist(), input._ragged_idx - 1
+    sizes = [end - start for start, end in itertools.pairwise(offsets)]
+    return input.values().narrow(rows, offsets[0], offsets[-1] - offsets[0]).split(sizes, rows)

@@ -8,6 +8,7 @@ number it by how it was derived.
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -16,8 +17,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 from torch.nested._internal.nested_int import NestedIntNode
 from torch.nested._internal.nested_tensor import _tensor_symint_registry
+from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from .jagged import is_njt
+
+_RECIPES = WeakIdKeyDictionary()
 
 
 def name_offsets(offsets: Tensor, *recipe: Any) -> None:
@@ -27,8 +31,19 @@ def name_offsets(offsets: Tensor, *recipe: Any) -> None:
     offsets = mb_unwrap_functional_tensor(offsets)
     if isinstance(offsets, FakeTensor):
         offsets.nested_int_memo = offsets.fake_mode.create_symbolic_nested_int(nt_tensor_id=number)
+        _RECIPES[offsets] = tuple(origin(part) if is_njt(part) else str(part) for part in recipe)
     else:
         _tensor_symint_registry[offsets] = torch.SymInt(NestedIntNode(number, 1))
+
+
+def origin(x: Any) -> Hashable:
+    """While tracing: equal for two NJTs only if their layouts are equal on every call of the graph.
+
+    Equal ragged sizes do not show that. Two inputs may share one now, and no guard holds them to it. Dynamo does
+    guard on which inputs are the same tensor.
+    """
+    tensors = [mb_unwrap_functional_tensor(t) for t in (x._offsets, x._lengths) if t is not None]
+    return tuple(_RECIPES.get(tensor) or WeakIdRef(tensor) for tensor in tensors)
 
 
 def _number(x: Any) -> int:

@@ -1,8 +1,9 @@
-"""Picking, slicing, joining and reordering along any dim but the batch dim."""
+"""Indexing of an NJT and by one, and joining and reordering along the ragged dim."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,10 +13,13 @@ from torch import Tensor
 from .. import _primitives, ops
 from .._layout.sequences import offsets_of, read_size
 from .conversions import pack
+from .copies import mark_as_slice
 from .derived import name_offsets
 from .dispatch import decline, overrides
-from .jagged import Jagged, hint, is_njt, wrap_dim, wrap_dims
-from .operands import conform
+from .errors import along
+from .jagged import Jagged, hint, is_njt, is_ragged, wrap_dim, wrap_dims
+from .rowwise import map_rows
+from .unused import valid_indices
 
 _INTEGERS = (int, torch.SymInt)
 
@@ -34,30 +38,81 @@ def _is_basic(index: object) -> bool:
     return index is None or index is Ellipsis or _is_integer(index)
 
 
-@overrides("__getitem__")
-def getitem(input: Tensor, index: Any) -> Tensor:
+def _dims_taken(part: Any) -> int:
+    if isinstance(part, Tensor) and part.dtype == torch.bool:
+        return part.dim()
+    return part is not None and part is not Ellipsis
+
+
+def per_dim(input: Tensor, index: Any) -> list[Any] | None:
+    """The parts of an index, with lists as tensors and no ellipsis. None if it is malformed."""
     parts = list(index) if isinstance(index, tuple) else [index]
-    spare = input.dim() - sum(part is not None and part is not Ellipsis for part in parts)
-    if not is_njt(input) or not all(map(_is_basic, parts)) or spare < 0 or parts.count(Ellipsis) > 1:
+    for at, part in enumerate(parts):
+        if isinstance(part, (list, tuple, range)) or type(part).__name__ == "ndarray":
+            parts[at] = torch.as_tensor(part, dtype=None if len(part) else torch.int64, device=input.device)
+    ellipses = [at for at, part in enumerate(parts) if part is Ellipsis]
+    spare = input.dim() - sum(map(_dims_taken, parts))
+    if (
+        spare < 0
+        or len(ellipses) > 1
+        or not all(isinstance(part, Tensor) or _is_basic(part) for part in parts)
+    ):
+        return None
+    at = ellipses[0] if ellipses else len(parts)
+    return [*parts[:at], *[slice(None)] * spare, *parts[at + 1 :]]
+
+
+@overrides("__getitem__")
+def getitem(input: Any, index: Any) -> Tensor:
+    if not is_njt(input):
+        return _look_up(input, index if isinstance(index, tuple) else (index,))
+    if (parts := per_dim(input, index)) is None:
         return NotImplemented
-    at = parts.index(Ellipsis) if Ellipsis in parts else len(parts)
-    parts[at : at + 1] = [slice(None)] * spare
     if not _is_whole(parts[0]):
-        return NotImplemented
+        decline("indexing", along(input, [0]))
+    ends = itertools.accumulate(map(_dims_taken, parts))
+    at = next(at for at, end in enumerate(ends) if end > input._ragged_idx)
+    before, ragged, after = parts[:at], parts[at], parts[at + 1 :]
+    if isinstance(ragged, Tensor) or (isinstance(ragged, slice) and ragged.step not in (None, 1)):
+        decline("indexing", f"{along(input, [input._ragged_idx])} with a tensor or a step")
+    if not all(map(_is_whole, [*before, *after])):
+        input = _index_features(input, before, after)
+    if _is_whole(ragged):
+        return input
     x = Jagged.of(input)
-    at = [i for i, part in enumerate(parts) if part is not None][x.ragged_dim]
-    ragged = parts[at]
-    if isinstance(ragged, slice) and ragged.step not in (None, 1):
-        return decline("slice", "a step along the ragged dim is not supported")
-    x = x._replace(
-        values=x.values[(slice(None), *parts[1:at], *parts[at + 1 :])],
-        ragged_dim=sum(not _is_integer(part) for part in parts[:at]),
-    )
     if _is_integer(ragged):
         return _pick(x, ragged)
-    if not _is_whole(ragged):
-        x = _slice(input, x, ragged.start, ragged.stop)
-    return x.wrap(x.values)
+    x = _slice(input, x, ragged.start, ragged.stop)
+    return mark_as_slice(x.wrap(x.values, zeroed=True))
+
+
+def _index_features(input: Any, before: list[Any], after: list[Any]) -> Tensor:
+    """`before` and `after` index the dims on either side of the ragged one."""
+    parts = [*before, slice(None), *after]
+    kept = [part for part in parts if not _is_integer(part) and getattr(part, "ndim", 1) > 0]
+    tensors = [at for at, part in enumerate(kept) if isinstance(part, Tensor)]
+    if any(map(is_njt, kept)) or (tensors and tensors[-1] - tensors[0] >= len(tensors)):
+        decline(
+            "indexing", "its indices are jagged or lie apart, which would put their dim before the batch dim"
+        )
+
+    def place(change: int) -> int:
+        # Count from the side that has no index tensor, where each part makes one dim.
+        if any(isinstance(part, Tensor) for part in before):
+            return input.dim() + change - 1 - sum(part is None or isinstance(part, slice) for part in after)
+        return sum(not _is_integer(part) for part in before)
+
+    return map_rows(lambda rows: rows[tuple(parts[1:])], input, [input], place=place, is_view=True)
+
+
+def _look_up(table: Tensor, parts: tuple[Any, ...]) -> Tensor:
+    """``table[ids]``, also with more indices after `ids`, or beside it."""
+    indices = list(itertools.takewhile(lambda part: isinstance(part, Tensor), parts))
+    rest = parts[len(indices) :]
+    if not all(map(_is_basic, rest)) or any(part.dtype in (torch.bool, torch.uint8) for part in indices):
+        decline("indexing", "a jagged index into a dense tensor must hold integers, and come first")
+    like = next(filter(is_njt, indices))
+    return map_rows(lambda *ids: table[(*ids, *rest)], like, indices, weights=[table], safe=valid_indices)
 
 
 def _shifted(x: Jagged, by: Tensor) -> Tensor:
@@ -102,27 +157,25 @@ def _effect_on_length(start: int, stop: int | None) -> tuple[Any, ...]:
     return ("span", 0, -start) if stop is None else ("span", start, stop)
 
 
-def _along(input: Tensor, dim: int, index: Any) -> Tensor:
-    return getitem(input, (*[slice(None)] * wrap_dim(input, dim), index))
-
-
 @overrides("select")
-def select(input: Tensor, dim: int, index: int) -> Tensor:
-    return _along(input, dim, index)
+def select(input: Any, dim: int, index: int) -> Tensor:
+    return _pick(Jagged.of(input), index) if is_ragged(input, dim) else NotImplemented
 
 
 @overrides("cat", "concat", "concatenate")
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    like = next(tensor for tensor in tensors if is_njt(tensor))
+    like: Any = next(filter(is_njt, tensors))
     if (dim := wrap_dim(like, dim)) == 0:
-        return decline("cat", "joining along the batch dim is not supported")
-    x = Jagged.of(like)
-    if dim == x.ragged_dim:
+        decline("cat", along(like, [0]))
+    if dim == like._ragged_idx:
         return _join(tensors, like)
-    parts = [conform(tensor, like, x) for tensor in tensors]
-    dim = x.values_dim(dim)
-    shape = [-1 if d == dim else size for d, size in enumerate(x.values.shape)]
-    return x.wrap(torch.cat([part[(None,) * (len(shape) - part.dim())].expand(shape) for part in parts], dim))
+
+    def join(*parts: Tensor) -> Tensor:  # Dense parts broadcast.
+        sizes = next(part for part, tensor in zip(parts, tensors) if tensor is like).shape
+        shape = [-1 if d == dim - 1 else size for d, size in enumerate(sizes)]
+        return torch.cat([part[(None,) * (len(shape) - part.dim())].expand(shape) for part in parts], dim - 1)
+
+    return map_rows(join, like, tensors)
 
 
 def _as_jagged(tensor: Any, like: Any) -> Jagged:
@@ -160,23 +213,21 @@ def _join(tensors: Sequence[Tensor], like: Any) -> Tensor:
 
 
 @overrides("flip")
-def flip(input: Tensor, *listed: Any, dims: Any = None) -> Tensor:
+def flip(input: Any, *listed: Any, dims: Any = None) -> Tensor:
     dims = dims if dims is not None else listed[0] if len(listed) == 1 else listed
     if isinstance(dims, Sequence) and not dims:
         return input.clone()
-    if 0 in (dims := wrap_dims(input, dims)):
-        return decline("flip", "reversing the batch dim is not supported")
+    if 0 in (dims := wrap_dims(input, dims)) or input._ragged_idx not in dims:
+        return NotImplemented
     x = Jagged.of(input)
-    values = ops.flip(x.values, x.offsets, lengths=x.lengths) if x.ragged_dim in dims else x.values
+    values = ops.flip(x.values, x.offsets, lengths=x.lengths)
     others = [x.values_dim(dim) for dim in dims if dim != x.ragged_dim]
     return x.wrap(values.flip(others) if others else values)
 
 
 @overrides("cumsum")
 def cumsum(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
-    if (dim := wrap_dim(input, dim)) == 0:
-        return decline("cumsum", "a scan along the batch dim is not supported")
+    if not is_ragged(input, dim):
+        return NotImplemented
     x = Jagged.of(input)
-    if dim == x.ragged_dim:
-        return x.wrap(ops.cumsum(x.values, x.offsets, lengths=x.lengths, dtype=dtype))
-    return x.wrap(x.values.cumsum(x.values_dim(dim), dtype=dtype))
+    return x.wrap(ops.cumsum(x.values, x.offsets, lengths=x.lengths, dtype=dtype))

@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
 import torch
 from torch import Tensor
 from torch._prims_common import canonicalize_dim
-from torch.nested._internal.nested_tensor import NestedTensor, _nt_view_dummy
+from torch.nested._internal.nested_tensor import NestedTensor
 
 from .. import _primitives
-from .._layout import sequences
+from .._layout.sequences import Sequences, lengths_of
+from .boundary import Frame, base_of, values_of
 
 
 def is_njt(value: object) -> bool:
     return isinstance(value, NestedTensor)
 
 
-def is_plain(x: Any) -> bool:
-    """Whether `x` has the one form that all of stock's ops accept: no holes, and dim 1 ragged."""
-    return x._lengths is None and x._ragged_idx == 1
-
-
-def wrap_dim(x: Tensor, dim: SupportsIndex, added: int = 0) -> int:
+def wrap_dim(x: Any, dim: SupportsIndex, added: int = 0) -> int:
     """A dim of `x`, or of a result with `added` more. As for dense ops, a symbolic one is specialised."""
-    return canonicalize_dim(x.dim() + added, operator.index(dim))
+    return canonicalize_dim(len(x._size) + added, operator.index(dim))
+
+
+def is_ragged(x: Any, dim: Any) -> bool:
+    """Whether `x` is an NJT and `dim` its ragged dim."""
+    return is_njt(x) and hasattr(dim, "__index__") and wrap_dim(x, dim) == x._ragged_idx
 
 
 def wrap_dims(x: Tensor, dims: int | Sequence[int] | None) -> list[int]:
@@ -45,28 +46,28 @@ class Jagged(NamedTuple):
     offsets: Tensor
     lengths: Tensor | None
     ragged_dim: int = 1
-    # Each hint is the first size of an empty tensor, which is how an NJT keeps it symbolic.
     min_hint: Tensor | None = None
     max_hint: Tensor | None = None
+    base: Tensor | None = None  # What the NJT is a view of. Values that still are wrap into a view.
 
     @staticmethod
     def of(x: Any) -> Jagged:
         """Autograd sees through this, and through `wrap`."""
-        values = x.values()
+        values = values_of(x)
         if x._ragged_idx != 1:
             values = values.movedim(x._ragged_idx - 1, 0)
-        return Jagged(
-            values, x._offsets, x._lengths, x._ragged_idx, x._min_seqlen_tensor, x._max_seqlen_tensor
-        )
+        return Jagged(values, *Frame.of(x), base_of(x))
 
-    def wrap(self, values: Tensor, ragged_dim: int | None = None) -> Tensor:
-        """An NJT of the same sequences. It shares the offsets, and with them the size of the ragged dim."""
+    def wrap(self, values: Tensor, ragged_dim: int | None = None, *, zeroed: bool = False) -> Tensor:
+        """An NJT of the same sequences. It shares the offsets, and with them the size of the ragged dim.
+
+        `zeroed` promises zeros in the unused rows, as a primitive leaves them. A linear layer then need not mask.
+        """
         ragged_dim = ragged_dim or self.ragged_dim
         if ragged_dim != 1:
             values = values.movedim(0, ragged_dim - 1)
-        return torch._nested_view_from_jagged(  # type: ignore[attr-defined]
-            values, self.offsets, _nt_view_dummy(), self.lengths, ragged_dim, self.min_hint, self.max_hint
-        )
+        frame = Frame(self.offsets, self.lengths, ragged_dim, self.min_hint, self.max_hint)
+        return frame.result(values, self.base, zeroed)
 
     @property
     def total(self) -> int:
@@ -80,9 +81,13 @@ class Jagged(NamedTuple):
     def max_seqlen(self) -> int | None:
         return None if self.max_hint is None else self.max_hint.shape[0]
 
+    @property
+    def sequences(self) -> Sequences:
+        return Sequences(self.offsets, self.lengths, self.total)
+
     def sizes(self) -> Tensor:
         """The length of each sequence."""
-        return sequences.lengths_of(self.offsets, self.lengths)
+        return lengths_of(self.offsets, self.lengths)
 
     def values_dim(self, dim: int) -> int:
         """The dim of `values` for a dim of the NJT other than the batch dim."""
@@ -91,12 +96,6 @@ class Jagged(NamedTuple):
     def filled(self, fill: float = 0) -> Tensor:
         """The values, with `fill` in the rows outside every sequence."""
         return _primitives.fill_outside(self.values, self.offsets, self.lengths, fill)
-
-    def map_with_weights(self, dense: Callable[[Tensor], Tensor]) -> Tensor:
-        """Apply a dense op that has weights. A NaN in a hole, going in or coming back, would reach their gradient."""
-        if self.lengths is None:
-            return self.wrap(dense(self.values))
-        return self.wrap(self._replace(values=dense(self.filled())).filled())
 
 
 def hint(length: int | None) -> Tensor | None:

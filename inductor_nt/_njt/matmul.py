@@ -11,11 +11,12 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from .. import ops
 from .dispatch import decline, overrides, overrides_aten
 from .jagged import Jagged, is_njt
-from .operands import conform, rows_of
+from .operands import rows_of
+from .rowwise import map_rows
 
 
 def _from_end(x: Any) -> int:
-    """Where the ragged dim is: -1 for columns, -2 for rows, and less among the batch dims."""
+    """Where the ragged dim is: -1 for columns, -2 for rows, and less where each row holds whole matrices."""
     return x._ragged_idx - x.dim()
 
 
@@ -27,18 +28,26 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
         if a.dim() == b.dim() >= 3 and (_from_end(a), _from_end(b)) == (-1, -2):
             return _contract(a, b)
         if a.dim() == b.dim() and _from_end(a) == _from_end(b) < -2:
-            return _row_by_row(a, b, like=a)
+            return map_rows(torch.matmul, a, [a, b])
     elif is_njt(a) and b.dim() <= a.dim():
         if _from_end(a) == -2:
             return _rows_times_dense(a, b)
         if _from_end(a) < -2:
-            return _row_by_row(a, b, like=a)
+            return map_rows(torch.matmul, a, [a, b])
     elif is_njt(b) and a.dim() <= b.dim() and b.dim() >= 3:
-        if _from_end(b) == -1 and a.dim() >= 2:
+        if _from_end(b) == -1 and a.dim() <= 2:
+            last = b.dim() - 1
+            return map_rows(lambda rows: a @ rows, b, [b], weights=[a], place=lambda change: last + change)
+        if _from_end(b) == -1:
             return _rows_times_dense(b.transpose(-1, -2), a.mT).transpose(-1, -2)
         if _from_end(b) < -2:
-            return _row_by_row(a, b, like=b)
+            return map_rows(torch.matmul, b, [a, b])
     return decline("matmul", f"no jagged product has operands of shapes {a.shape} and {b.shape}")
+
+
+@overrides("__rmatmul__")
+def _rmatmul(input: Tensor, other: Tensor) -> Tensor:
+    return matmul(other, input)
 
 
 @overrides("bmm")
@@ -52,12 +61,10 @@ def _with_heads(tensor: Tensor, heads: torch.Size) -> Tensor:
 
 def _rows_times_dense(a: Tensor, dense: Tensor) -> Tensor:
     """(B, *heads, j, K) @ (B, *heads, K, E), where `dense` may broadcast."""
+    if dense.dim() < a.dim() or guard_or_false(dense.shape[0] == 1):  # One matrix for all.
+        shared = dense if dense.dim() < a.dim() else dense.squeeze(0)
+        return map_rows(lambda rows: rows @ shared, a, [a], weights=[shared])
     x = Jagged.of(a)
-    if dense.dim() <= 2:
-        return x.map_with_weights(lambda values: values @ dense)
-    dense = dense[(None,) * (a.dim() - dense.dim())]
-    if guard_or_false(dense.shape[0] == 1) and not guard_or_false(x.batch == 1):  # One matrix for all.
-        return x.map_with_weights(lambda values: (values.movedim(0, -2) @ dense[0]).movedim(-2, 0))
     heads = torch.broadcast_shapes(x.values.shape[1:-1], dense.shape[1:-2])
     return x.wrap(
         ops.matmul(_with_heads(x.values, heads), _with_heads(dense, heads), x.offsets, lengths=x.lengths)
@@ -70,14 +77,3 @@ def _contract(a: Tensor, b: Tensor) -> Tensor:
     left, right = x.values, rows_of(b, a, x)
     heads = torch.broadcast_shapes(left.shape[1:-1], right.shape[1:-1])
     return ops.contract(_with_heads(left, heads), _with_heads(right, heads), x.offsets, lengths=x.lengths)
-
-
-def _row_by_row(a: Tensor, b: Tensor, like: Tensor) -> Tensor:
-    """The ragged dim is a batch dim of the product: each row holds whole matrices."""
-    x = Jagged.of(like)
-
-    def product(values: Tensor) -> Tensor:
-        cleaned = x._replace(values=values)
-        return conform(a, like, cleaned) @ conform(b, like, cleaned)
-
-    return x.map_with_weights(product)

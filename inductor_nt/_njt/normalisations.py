@@ -1,4 +1,4 @@
-"""Softmax and the norms, over the ragged dim or any other."""
+"""Softmax and the norms, over the ragged dim."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ from torch import Tensor
 
 from .. import ops
 from .._layout.dtypes import accumulator, result_dtype
-from .._primitives.softmax import softmax_gradient
+from .._primitives import softmax_gradient
 from .dispatch import decline, overrides, overrides_aten
-from .jagged import Jagged, is_njt, wrap_dim, wrap_dims
+from .jagged import Jagged, is_njt, is_ragged, wrap_dim, wrap_dims
 from .operands import conform
 from .reducers import Reducer
-from .reductions import centred, vector_norm, widened
+from .reductions import vector_norm
+from .rowwise import map_rows
+from .unused import a_real_row
 
 aten = torch.ops.aten
 
 
 def _softmax(log: bool, input: Tensor, dim: int | None, dtype: torch.dtype | None) -> Tensor:
-    if dim is None or wrap_dim(input, dim) == 0:
-        return decline("softmax", "it needs a dim other than the batch dim")
+    if not is_ragged(input, dim):
+        return NotImplemented
     x = Jagged.of(input)
-    if (dim := x.values_dim(wrap_dim(input, dim))) != 0:
-        return x.wrap((torch.log_softmax if log else torch.softmax)(x.values, dim, dtype=dtype))
     return x.wrap(
         (ops.log_softmax if log else ops.softmax)(x.values, x.offsets, lengths=x.lengths, dtype=dtype)
     )
@@ -42,6 +42,13 @@ def _public_softmax(
     _stacklevel: int = 3,
 ) -> Tensor:
     return _softmax("log" in func.__name__, input, dim, dtype)
+
+
+@overrides("softmin")
+def softmin(
+    input: Tensor, dim: int | None = None, dtype: torch.dtype | None = None, _stacklevel: int = 3
+) -> Tensor:
+    return _softmax(False, -input, dim, dtype) if is_ragged(input, dim) else NotImplemented
 
 
 def _aten_softmax(log: bool, input: Tensor, dim: int, half_to_float: bool) -> Tensor:
@@ -72,22 +79,26 @@ def _standardise(
         return decline(
             dense.__name__, "it needs an NJT input, dense weights, and must leave out the batch dim"
         )
-    x, centre = Jagged.of(input), dense is F.layer_norm
-    if first > x.ragged_dim:
-        return x.map_with_weights(
-            lambda values: dense(values, shape, weight, *([bias] if centre else []), eps)
+    centre = dense is F.layer_norm
+    if first > input._ragged_idx:
+        affine = [weight, bias] if centre else [weight]
+        safe = a_real_row if eps is not None and eps <= 0 else None  # A constant row would give NaN.
+        return map_rows(
+            lambda rows: dense(rows, shape, *affine, eps), input, [input], weights=affine, safe=safe
         )
     if tuple(shape) != tuple(input.shape[first:]):
         raise RuntimeError(
             f"{dense.__name__}(): normalized_shape {shape} does not end the shape {input.shape}"
         )
+    x = Jagged.of(input)
     reducer = Reducer.over(x, list(range(first, input.dim())))
     dtype = dense(x.values.new_empty(0, 1), (1,)).dtype
-    values = widened(reducer, x.values)
-    values = centred(reducer, values) if centre else values
+    values = reducer.widened(x.values)
+    squares = reducer.squared_deviations(x.values) if centre else reducer.sum(values * values)
+    values = values - reducer.spread(reducer.mean(x.values)) if centre else values
     eps = torch.finfo(values.dtype).eps if eps is None else eps
     # The count is clamped so that an empty sequence puts no NaN into the backward pass.
-    variance = reducer.sum(values * values) / reducer.count().clamp(min=1)
+    variance = squares / reducer.count().clamp(min=1)
     values = values * reducer.spread((variance + eps).rsqrt())
     if weight is not None:
         values = values * conform(weight, input, x)
@@ -117,9 +128,8 @@ def rms_norm(
 
 @overrides("normalize")
 def normalize(input: Tensor, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12) -> Tensor:
-    if 0 in (dims := wrap_dims(input, dim)) or input._ragged_idx not in dims:  # type: ignore[attr-defined]
-        norm = vector_norm(input, p, dim, keepdim=True)
-        return norm if norm is NotImplemented else input / norm.clamp_min(eps)
+    if input._ragged_idx not in wrap_dims(input, dim):  # type: ignore[attr-defined]
+        return NotImplemented
     wide = input.to(accumulator(input.dtype))
     dtype = result_dtype(torch.linalg.vector_norm, Jagged.of(input).values)
     return (wide / vector_norm(wide, p, dim, keepdim=True).clamp_min(eps)).to(

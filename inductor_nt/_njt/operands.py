@@ -11,15 +11,20 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .. import _primitives, ops
 from .._layout.sequences import offsets_of
+from .derived import origin
 from .jagged import Jagged, is_njt
 
 
 def same_rows(a: Any, b: Any) -> bool:
     """Whether two NJTs are known to keep each sequence in the same rows."""
-    if a._size[a._ragged_idx] != b._size[b._ragged_idx]:
-        return False
+    if a._offsets is b._offsets and a._lengths is b._lengths:
+        return True
+    if is_fake(a._offsets):
+        return origin(a) == origin(b)
     # With holes, the size of the ragged dim stands for the lengths alone.
-    return a._lengths is None or a._offsets is b._offsets
+    return a._size[a._ragged_idx] == b._size[b._ragged_idx] and (
+        a._lengths is None or a._offsets is b._offsets
+    )
 
 
 def rows_of(other: Any, like: Any, x: Jagged) -> Tensor:
@@ -38,19 +43,23 @@ def rows_of(other: Any, like: Any, x: Jagged) -> Tensor:
     return _primitives.repack(y.values, y.offsets, x.offsets, y.sizes(), x.total, False)
 
 
-def is_per_row(dense: Tensor, like: Any) -> bool:
-    """Whether `dense` reaches neither the ragged dim of `like` nor a dim before it."""
-    return dense.dim() < like.dim() - like._ragged_idx
+def is_shared(operand: Any, like: Any) -> bool:
+    """Whether all rows of the NJT `like` meet the same elements of `operand`."""
+    if not isinstance(operand, Tensor):
+        return True
+    if is_njt(operand) or (missing := len(like._size) - operand.dim()) < 0:
+        return False
+    return all(
+        dim < missing or guard_or_false(operand.shape[dim - missing] == 1) for dim in (0, like._ragged_idx)
+    )
 
 
-def conform(operand: Any, like: Any, x: Jagged) -> Any:
-    """`operand` in a form that broadcasts with `x.values` as it did with the NJT `like`."""
+def conform(operand: Any, like: Any, x: Jagged) -> Tensor:
+    """The rows of `operand` as it broadcasts with the NJT `like`, laid out as `x.values` are."""
     if is_njt(operand):
         if operand.dim() != like.dim() or operand._ragged_idx != like._ragged_idx:
             raise _mismatch(operand, like)
         return x.values if operand is like else rows_of(operand, like, x)
-    if not isinstance(operand, Tensor) or is_per_row(operand, like):
-        return operand
     if operand.dim() > like.dim():
         raise _mismatch(operand, like)
     dense = operand[(None,) * (like.dim() - operand.dim())].movedim(x.ragged_dim, 1)
@@ -59,7 +68,7 @@ def conform(operand: Any, like: Any, x: Jagged) -> Any:
         torch._check(dense.shape[0] == x.batch, lambda: str(_mismatch(operand, like)))
     if constant:
         if shared and not dense.requires_grad:
-            return dense[0]
+            return dense[0].expand(x.total, *dense.shape[2:])
         # A broadcast's gradient skips the rows outside every sequence.
         per_sequence = dense[:, 0].expand(x.batch, *dense.shape[2:])
         return ops.broadcast(per_sequence, x.offsets, x.total, lengths=x.lengths)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +11,13 @@ from torch import Tensor
 from .. import _primitives, ops
 from .._layout.dtypes import accumulator, extreme
 from .._layout.sequences import along_rows
+from .._ops import folds
 from .._primitives import fill_outside
 from .jagged import Jagged
+
+
+def squared(values: Tensor) -> Tensor:
+    return (values * values.conj()).real if values.is_complex() else values * values
 
 
 class Reducer:
@@ -49,6 +53,17 @@ class Reducer:
     def mean(self, values: Tensor) -> Tensor:
         return self.sum(values) / self.count()
 
+    def widened(self, values: Tensor) -> Tensor:
+        """For formulas with pointwise steps, whose gradient would be NaN wherever an unused row is."""
+        if values.requires_grad:
+            values = fill_outside(values, self.x.offsets, self.x.lengths, 0)
+        return values.to(accumulator(values.dtype))
+
+    def squared_deviations(self, values: Tensor) -> Tensor:
+        """Their sum, from the mean."""
+        values = self.widened(values)
+        return self.sum(squared(values - self.spread(self.mean(values))))
+
     def finish(self, result: Tensor, keepdim: bool) -> Tensor:
         """Give a result the shape that the dense op would."""
         result = result.unsqueeze(self.x.ragged_dim)
@@ -69,6 +84,9 @@ class _PerSequence(Reducer):
         lengths = None if lengths is None else lengths.long() * self.width
         result = _primitives.segment_reduce(rows, offsets.long() * self.width, lengths, reduction, dtype)
         return result.view(self.x.batch, *shape[1:])
+
+    def squared_deviations(self, values: Tensor) -> Tensor:
+        return folds.squared_deviations(values, self.x.offsets, self.x.lengths, self.others)
 
     def count(self) -> Tensor:
         return along_rows(self.x.sizes() * self.width, self.x.values)
@@ -106,14 +124,3 @@ class _WholeBatch(Reducer):
 
     def spread(self, result: Tensor) -> Tensor:
         return result
-
-
-def reduce_rowwise(
-    x: Jagged, dims: list[int], keepdim: bool, dense: Callable[[Tensor, list[int]], Any]
-) -> Any:
-    """Reduce dims within each row. `dense` gets the values and their dims, and may return a tuple."""
-    result = dense(x.values, [x.values_dim(dim) for dim in dims])
-    ragged_dim = x.ragged_dim - (0 if keepdim else sum(dim < x.ragged_dim for dim in dims))
-    if isinstance(result, Tensor):
-        return x.wrap(result, ragged_dim)
-    return type(result)([x.wrap(part, ragged_dim) for part in result])

@@ -1,4 +1,4 @@
-"""Reductions of an NJT over any dims. Each is written once, against `Reducer`."""
+"""Reductions of an NJT over dims that include the ragged one. Each is written once, against `Reducer`."""
 
 from __future__ import annotations
 
@@ -13,36 +13,32 @@ from torch import Tensor
 from .. import _primitives, ops
 from .._layout.dtypes import accumulator, extreme, result_dtype
 from .._layout.sequences import along_rows, offsets_of
+from .._ops.folds import root
 from .._primitives import fill_outside
-from .dispatch import decline, overrides, overrides_aten
-from .jagged import Jagged, wrap_dims
-from .reducers import Reducer, reduce_rowwise
+from .dispatch import overrides, overrides_aten
+from .jagged import Jagged, is_ragged, wrap_dims
+from .reducers import Reducer, squared
 
 aten = torch.ops.aten
 Dims = int | Sequence[int] | None
-_ACROSS = "the batch dim can only be reduced together with the ragged dim"
 
 
 def _reduce(
     dense: Callable[..., Tensor],
     ragged: Callable[[Reducer, Tensor, torch.dtype], Tensor],
-    input: Tensor,
+    input: Any,
     dim: Dims,
     keepdim: bool,
     **options: Any,
 ) -> Tensor:
     """`dense` is the torch op, which takes `options`. `ragged` does its work when the ragged dim is reduced."""
-    x, dims = Jagged.of(input), wrap_dims(input, dim)
-    if x.ragged_dim in dims:
-        dtype = result_dtype(dense, x.values, **options)
-        reducer = Reducer.over(x, dims)
-        values = x.values if options.get("dtype") is None else x.values.to(dtype)
-        return reducer.finish(ragged(reducer, values, dtype).to(dtype), keepdim)
-    if 0 in dims:
-        return decline(dense.__name__, _ACROSS)
-    return reduce_rowwise(
-        x, dims, keepdim, lambda v, d: dense(v, dim=d[0] if len(d) == 1 else d, keepdim=keepdim, **options)
-    )
+    if input._ragged_idx not in (dims := wrap_dims(input, dim)):
+        return NotImplemented
+    x = Jagged.of(input)
+    dtype = result_dtype(dense, x.values, **options)
+    reducer = Reducer.over(x, dims)
+    values = x.values if options.get("dtype") is None else x.values.to(dtype)
+    return reducer.finish(ragged(reducer, values, dtype).to(dtype), keepdim)
 
 
 @overrides("sum")
@@ -99,30 +95,6 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     return _reduce(torch.logsumexp, ragged, input, dim, keepdim)
 
 
-def widened(reducer: Reducer, values: Tensor) -> Tensor:
-    """For formulas with pointwise steps, whose gradient would be NaN wherever a row outside is."""
-    if values.requires_grad:
-        values = fill_outside(values, reducer.x.offsets, reducer.x.lengths, 0)
-    return values.to(accumulator(values.dtype))
-
-
-def _squared(values: Tensor) -> Tensor:
-    return (values * values.conj()).real if values.is_complex() else values * values
-
-
-def _root(sums: Tensor, order: float) -> Tensor:
-    """With a zero gradient at zero, as the dense norm and std have."""
-    zero = sums == 0
-    safe = sums.masked_fill(zero, 1)
-    return (safe.sqrt() if order == 2 else safe.pow(1 / order)).masked_fill(
-        zero, 0 if order > 0 else math.inf
-    )
-
-
-def centred(reducer: Reducer, values: Tensor) -> Tensor:
-    return values - reducer.spread(reducer.mean(values))
-
-
 @overrides("var", "std", with_func=True)
 def _spread(
     func: Callable[..., Tensor],
@@ -136,17 +108,14 @@ def _spread(
     if isinstance(dim, bool):  # var(input, unbiased)
         dim, unbiased = None, dim
     lost = correction if correction is not None else 0 if unbiased is False else 1
-    dense = getattr(torch, func.__name__)
 
     def ragged(reducer: Reducer, values: Tensor, dtype: torch.dtype) -> Tensor:
-        squares = reducer.sum(_squared(centred(reducer, widened(reducer, values))))
+        squares = reducer.squared_deviations(values)
         variance = squares / (reducer.count().to(squares.dtype) - lost).clamp(min=0)
-        return _root(variance, 2) if dense is torch.std else variance
+        return root(variance, 2) if func.__name__ == "std" else variance
 
-    if input._ragged_idx in wrap_dims(input, dim):  # type: ignore[attr-defined]
-        # The dense op warns about an empty tensor, so a kindred one tells the dtype.
-        return _reduce(lambda v, dim: v.mean(dim).abs(), ragged, input, dim, keepdim)
-    return _reduce(dense, ragged, input, dim, keepdim, correction=lost)
+    # The dense op warns about an empty tensor, so a kindred one tells the dtype.
+    return _reduce(lambda v, dim: v.mean(dim).abs(), ragged, input, dim, keepdim)
 
 
 @overrides("vector_norm")
@@ -154,9 +123,9 @@ def vector_norm(
     x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
     def ragged(reducer: Reducer, values: Tensor, to: torch.dtype) -> Tensor:
-        values = widened(reducer, values)
+        values = reducer.widened(values)
         if ord == 2:
-            return _root(reducer.sum(_squared(values)), 2)
+            return root(reducer.sum(squared(values)), 2)
         sizes = values.abs()
         if ord == 0:
             return reducer.sum(sizes != 0)
@@ -165,12 +134,17 @@ def vector_norm(
         if math.isinf(ord):
             return reducer.reduce(sizes, "amax" if ord > 0 else "amin", sizes.dtype).clamp(min=0)
         zero = sizes == 0
-        return _root(
+        return root(
             reducer.sum(sizes.masked_fill(zero, 1).pow(ord).masked_fill(zero, 0 if ord > 0 else math.inf)),
             ord,
         )
 
     return _reduce(torch.linalg.vector_norm, ragged, x, dim, keepdim, ord=ord, dtype=dtype)
+
+
+@overrides("dist")
+def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
+    return vector_norm(input - other, p)
 
 
 @overrides("norm", with_func=True)
@@ -182,8 +156,12 @@ def _torch_norm(
     input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
 ) -> Tensor:
     if p == "nuc":
-        return decline("norm", "the nuclear norm is a matrix norm")
+        return _matrix_norm(input, p, dim, keepdim, dtype)
     return vector_norm(input, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
+
+
+def _matrix_norm(input: Tensor, ord: Any, dim: Any, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+    return NotImplemented if dim is None else torch.linalg.matrix_norm(input, ord, dim, keepdim, dtype=dtype)
 
 
 def _linalg_norm(
@@ -195,7 +173,7 @@ def _linalg_norm(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     if ord not in ("fro", None) and len(wrap_dims(input, dim)) > 1:
-        return decline("linalg.norm", "matrix norms other than Frobenius are not supported")
+        return _matrix_norm(input, ord, dim, keepdim, dtype)
     return _torch_norm(input, ord, dim, keepdim, dtype)
 
 
@@ -220,12 +198,9 @@ def _with_indices(
         return (torch.maximum if largest else torch.minimum)(input, dim if other is None else other)
     if dim is None:
         return (amax if largest else amin)(input)
-    dense = torch.max if largest else torch.min
+    if not is_ragged(input, dim):
+        return NotImplemented
     x, dims = Jagged.of(input), wrap_dims(input, dim)
-    if dims == [0]:
-        return decline(dense.__name__, _ACROSS)
-    if dims != [x.ragged_dim]:
-        return reduce_rowwise(x, dims, keepdim, lambda values, d: dense(values, d[0], keepdim))
     reducer = Reducer.over(x, dims)
     indices = (ops.argmax if largest else ops.argmin)(x.values, x.offsets, lengths=x.lengths)
     best = reducer.reduce(x.values.detach(), "amax" if largest else "amin", x.values.dtype)

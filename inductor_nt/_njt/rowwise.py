@@ -1,150 +1,123 @@
-"""Ops that treat each row alone. Stock lacks their gradient, or refuses holes or a transposed ragged dim."""
+"""The row-wise rule: an op that leaves the batch and the ragged dim alone runs on all rows at once.
+
+The dense op sees the values as they lie, or as a batch of one long sequence. Then its dims have the numbers that
+they have in the NJT, and the user's arguments need no translation.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nested._internal import ops as stock
 
-from .dispatch import decline, overrides, overrides_aten
-from .jagged import Jagged, is_njt, is_plain, wrap_dim
-from .operands import conform
-
-
-def _within_rows(input: Any, dim: Any, dense: Callable[[Tensor, int], Any]) -> Any:
-    """Apply `dense`, which keeps the rank or drops `dim`, to the values."""
-    if (
-        not is_njt(input)
-        or not hasattr(dim, "__index__")
-        or (dim := wrap_dim(input, dim)) in (0, input._ragged_idx)
-    ):
-        return NotImplemented
-    x = Jagged.of(input)
-
-    def wrap(values: Tensor) -> Tensor:
-        return x.wrap(values, x.ragged_dim - (dim < x.ragged_dim and values.dim() < x.values.dim()))
-
-    result = dense(x.values, x.values_dim(dim))
-    return wrap(result) if isinstance(result, Tensor) else type(result)([wrap(part) for part in result])
+from .._layout.sequences import Sequences
+from .boundary import Frame, base_of, holds_zeros, is_ours, values_of
+from .jagged import Jagged, is_njt
+from .operands import conform, is_shared, same_rows
+from .unused import Safe, Unused
 
 
-@overrides("narrow")
-def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
-    return _within_rows(input, dim, lambda values, d: values.narrow(d, start, length))
+def map_rows(
+    dense: Callable[..., Any],
+    like: Any,
+    operands: Sequence[Any],
+    *,
+    weights: Sequence[Any] = (),
+    as_batch: bool = False,
+    place: Callable[[int], int] | None = None,
+    safe: Safe | None = None,
+    neutral: float = 0,
+    is_view: bool = False,
+    in_place: bool = False,
+) -> Any:
+    """``dense(*operands)`` on the rows of the NJT `like`, as one NJT or several.
+
+    Args:
+        operands: NJTs, and dense tensors and numbers that broadcast with `like`.
+        weights: Other tensors that `dense` reads.
+        as_batch: `dense` takes and gives tensors with a batch dim of 1.
+        place: The ragged dim of a result, from how many more dims it has than `like`. By default it stays.
+        safe: For an op that raises on some values.
+        neutral: A value at which the op's derivative by its weights is finite.
+        is_view: The op only picks and rearranges elements, as a view if it can.
+        in_place: `dense` writes to its first operand, which is `like`.
+    """
+    frame, own = Frame.of(like), values_of(like)
+    dim = frame.ragged_dim - (not as_batch)
+    has_rows = [not is_shared(operand, like) for operand in operands]
+    rows = [_line_up(operand, like, own, as_batch, has) for operand, has in zip(operands, has_rows)]
+    shared = [*weights, *(operand for operand, has in zip(rows, has_rows) if not has)]
+    tracks = torch.is_grad_enabled()
+    learns = tracks and any(getattr(weight, "requires_grad", False) for weight in shared)
+    leaves = [tracks and is_njt(o) and row.requires_grad and not is_ours(o) for o, row in zip(operands, rows)]
+    total = own.shape[frame.ragged_dim - 1]
+    matters = learns or safe or any(leaves) or (in_place and not _owns_its_rows(like))
+    unused = Unused.among(Sequences(frame.offsets, frame.lengths, total)) if matters else None
+
+    given = list(rows)
+    if unused:
+        given[0] = rows[0].clone() if in_place else rows[0]
+        for i in filter(has_rows.__getitem__, range(len(rows))):
+            fill = safe(unused, given[i], dim) if safe else None
+            if (
+                fill is None
+                and learns
+                and not (neutral == 0 and is_njt(operands[i]) and holds_zeros(operands[i]))
+            ):
+                fill = neutral
+            if fill is not None:
+                given[i] = unused.replace(given[i], dim, fill)
+            elif leaves[i] and not is_view:
+                unused.shield(given[i], dim)
+    result = dense(*given)
+
+    if in_place:
+        if unused:
+            rows[0].copy_(unused.replace(result, dim, rows[0]))
+        return like
+    base = base_of(like)
+
+    def wrap(part: Any) -> Any:
+        if not isinstance(part, Tensor):
+            return part
+        if same := [operand for operand, seen in zip(operands, given) if seen is part and is_njt(operand)]:
+            return same[0]
+        ragged_dim = place(part.dim() + (not as_batch) - len(like._size)) if place else frame.ragged_dim
+        part = part.squeeze(0) if as_batch else part
+        if unused and (learns or (is_view and any(leaves) and part._base is not base)):
+            unused.shield(part, ragged_dim - 1)
+        return frame._replace(ragged_dim=ragged_dim).result(part, base)
+
+    return (
+        type(result)([wrap(part) for part in result]) if isinstance(result, (tuple, list)) else wrap(result)
+    )
 
 
-@overrides("split", "split_with_sizes")
-def split(input: Tensor, *args: Any, dim: int = 0, **sizes: Any) -> Sequence[Tensor]:
-    # The sizes go by three names.
-    size, dim = [*args, *sizes.values(), dim][:2]
-    return _within_rows(input, dim, lambda values, d: values.split(size, d))
+def call_with(func: Callable[..., Any], positional: int, names: Iterable[str], *operands: Any) -> Any:
+    """`operands` stand for the arguments of a call: so many positional ones, then those of these names."""
+    return func(*operands[:positional], **dict(zip(names, operands[positional:])))
 
 
-@overrides("chunk")
-def chunk(input: Tensor, chunks: int, dim: int = 0) -> Sequence[Tensor]:
-    return _within_rows(input, dim, lambda values, d: values.chunk(chunks, d))
+def _line_up(operand: Any, like: Any, own: Tensor, as_batch: bool, has_rows: bool) -> Any:
+    if not has_rows:
+        has_batch = isinstance(operand, Tensor) and operand.dim() > own.dim()
+        return operand.squeeze(0) if has_batch and not as_batch else operand
+    if operand is like:
+        values = own
+    elif is_njt(operand) and _is_alike(operand, like):
+        values = values_of(operand)
+    else:
+        dim = like._ragged_idx - 1
+        values = conform(operand, like, Jagged(own.movedim(dim, 0), *Frame.of(like))).movedim(0, dim)
+    return values.unsqueeze(0) if as_batch else values
 
 
-@overrides("unbind")
-def unbind(input: Tensor, dim: int = 0) -> Sequence[Tensor]:
-    return _within_rows(input, dim, torch.unbind)
+def _is_alike(a: Any, b: Any) -> bool:
+    return len(a._size) == len(b._size) and a._ragged_idx == b._ragged_idx and same_rows(a, b)
 
 
-@overrides("squeeze")
-def squeeze(input: Tensor, *dims: Any, dim: Any = None) -> Tensor:
-    return _within_rows(input, dims[0] if len(dims) == 1 else dim, torch.squeeze)
-
-
-@overrides("unsqueeze")
-def unsqueeze(input: Tensor, dim: int) -> Tensor:
-    if (dim := wrap_dim(input, dim, added=1)) == 0:
-        return NotImplemented
-    x = Jagged.of(input)
-    x = x._replace(ragged_dim=x.ragged_dim + (dim <= x.ragged_dim))
-    return x.wrap(x.values.unsqueeze(x.values_dim(dim)))
-
-
-@overrides("view", "reshape", with_func=True)
-def reshape(func: Callable[..., Tensor], input: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """Stock's gradient packs an NJT with holes, and then no longer matches it."""
-    given = (*args, *kwargs.values())
-    shape = given[0] if len(given) == 1 else given
-    kept = input._ragged_idx + 1
-    if not isinstance(shape, Sequence) or len(shape) < kept or (is_plain(input) and len(shape) > 2):
-        return NotImplemented
-    if any(size != have and size != -1 for size, have in zip(shape, input.shape[:kept])):
-        return NotImplemented
-    x = Jagged.of(input)
-    width = math.prod(input.shape[kept:]) // max(1, -math.prod(shape[kept:]))
-    trailing = [width if size == -1 else size for size in shape[kept:]]  # -1 would be ambiguous for N = 0.
-    return x.wrap(func(x.values, [*x.values.shape[: kept - 1], *trailing]))
-
-
-@overrides("unflatten")
-def unflatten(input: Any, dim: int, sizes: Sequence[int]) -> Tensor:
-    if is_plain(input) or wrap_dim(input, dim) <= input._ragged_idx:
-        return NotImplemented
-    return _within_rows(input, dim, lambda values, d: values.unflatten(d, sizes))
-
-
-@overrides("flatten")
-def flatten(input: Any, start_dim: int = 0, end_dim: int = -1) -> Tensor:
-    if is_plain(input) or wrap_dim(input, start_dim) <= input._ragged_idx:
-        return NotImplemented
-    return _within_rows(input, start_dim, lambda values, d: values.flatten(d, wrap_dim(input, end_dim) - 1))
-
-
-@overrides("topk")
-def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    return _within_rows(input, dim, lambda values, d: values.topk(k, d, largest, sorted))
-
-
-@overrides("gather")
-def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
-    if not is_njt(input) or not is_njt(index):
-        return decline("gather", "it needs an NJT index")
-    x = Jagged.of(input)
-    safe = x._replace(values=conform(index, input, x)).filled()
-    return _within_rows(input, dim, lambda values, d: values.gather(d, safe, sparse_grad=sparse_grad))
-
-
-@overrides("stack")
-def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    if not all(map(is_njt, tensors)) or wrap_dim(tensors[0], dim, added=1) == 0:
-        return NotImplemented
-    return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
-
-
-@overrides("linear")
-def linear(input: Any, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not is_njt(input) or is_plain(input) or input._ragged_idx == input.dim() - 1:
-        return NotImplemented
-    return Jagged.of(input).map_with_weights(lambda values: F.linear(values, weight, bias))
-
-
-@overrides("dropout", with_func=True)
-def dropout(func: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if is_plain(input) or kwargs.get("inplace"):
-        return NotImplemented
-    x = Jagged.of(input)
-    return x.wrap(func(x.values, *args, **kwargs))
-
-
-@overrides("embedding", with_func=True)
-def embedding(func: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if func is not F.embedding or not is_njt(input) or is_plain(input):
-        return NotImplemented
-    return Jagged.of(input).map_with_weights(lambda values: func(values, *args, **kwargs))
-
-
-@overrides_aten(torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
-def _view_of_2d(input: Any, size: Sequence[int]) -> Tensor:
-    """Stock refuses any view to (B, j), which gradient formulas and compiled outputs ask for."""
-    if len(size) != 2 or input._ragged_idx != 1 or not stock.raggedness_matches(input, size):
-        return NotImplemented
-    return type(input)(input._values.view(input._values.shape[0]), **stock.extract_kwargs(input))
+def _owns_its_rows(x: Any) -> bool:
+    """Whether a write may run over the unused rows. In a view they are someone else's, and a tracer hides views."""
+    return x._lengths is None and type(x._values) is Tensor and base_of(x) is x

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from .gradient import autograd_kernel
+
 LIBRARY = torch.library.Library("inductor_nt", "FRAGMENT")
 
 
@@ -31,5 +33,5 @@ def define(
     op = getattr(torch.ops.inductor_nt, name).default
     torch.library.register_fake(op, fake, lib=LIBRARY)
     if backward is not None:
-        torch.library.register_autograd(op, backward, setup_context=save, lib=LIBRARY)
+        LIBRARY.impl(name, autograd_kernel(op, save, backward), "Autograd", with_keyset=True)
     return op

@@ -107,8 +107,6 @@ class Comparison:
             got, want = (
                 torch.zeros_like(t) if t.grad is None else t.grad for t in (tensor, self.references[name])
             )
-            if name in JAGGED and self.row.rowwise:
-                got, want = got.cpu()[self.form.inside()], want[self.form.inside()]
             assert_matches(got, want, self.precision, f"{self.label}: gradient of {name}")
 
 

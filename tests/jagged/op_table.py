@@ -26,7 +26,6 @@ class Row(NamedTuple):
     needs_rows: bool = False  # No sequence may be empty.
     rank: int | None = 3  # Of x, with dim 1 ragged. None for any rank and any ragged dim.
     syncs: bool = False  # The size of its result depends on the data.
-    rowwise: bool = False  # Treats unused rows like any other, so their gradient is not defined.
 
 
 def lowest(dtype):
@@ -56,6 +55,31 @@ def classes_second(t, **options):
 def standardised(t, centre=True):
     x = t.x - t.x.mean() if centre else t.x
     return x * (x.square().mean() + 1e-5).rsqrt()
+
+
+def widened(x):
+    return x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x
+
+
+def distances(a, b, p):
+    return torch.cdist(widened(a), widened(b), p).to(a.dtype)
+
+
+def per_row(*losses):
+    """Their dense forms take (N, C) samples. Some lack bfloat16, and leave the mean of no samples undefined."""
+
+    def row(op, operands):
+        def loss(t, each):
+            given = [each(widened(x)) for x in operands(t)]
+            return getattr(F, op.removeprefix("F."))(*given).to(t.x.dtype)
+
+        return (
+            op,
+            lambda t: loss(t, lambda x: x),
+            {"loop": lambda t: loss(t, lambda x: x[0]), "needs_rows": True},
+        )
+
+    return [row(*loss) for loss in losses]
 
 
 def family(name, *rows, **shared):
@@ -118,7 +142,7 @@ ROWS = [
         "Normalisations",
         ("softmax", lambda t: t.x.softmax(t.j)),
         ("log_softmax", lambda t: F.log_softmax(t.x, dim=t.j - t.x.dim())),
-        ("F.softmin", lambda t: F.softmin(t.x, dim=t.j), {"rowwise": True}),
+        ("F.softmin", lambda t: F.softmin(t.x, dim=t.j)),
         ("F.normalize", lambda t: F.normalize(t.x, dim=t.j)),
         (
             "F.layer_norm",
@@ -176,7 +200,7 @@ ROWS = [
         "Matmul",
         ("x @ (B, D, E)", lambda t: t.x @ t.w),
         ("x @ (B, D, E)", lambda t: t.w.mT @ t.x.transpose(1, 2)),
-        ("x @ (D, E)", lambda t: t.x @ torch.outer(t.gain, t.gain.cos()), {"rowwise": True}),
+        ("x @ (D, E)", lambda t: t.x @ torch.outer(t.gain, t.gain.cos())),
         ("(B, D, j) @ (B, j, E)", lambda t: t.x.transpose(1, 2) @ t.y[..., :4]),
         ("bmm", lambda t: torch.bmm(t.x, t.w)),
         (
@@ -208,6 +232,21 @@ ROWS = [
             {"whole": False},
         ),
         ("F.nll_loss", lambda t: F.nll_loss(t.x.transpose(1, 2), t.labels, reduction="sum")),
+        ("F.binary_cross_entropy", lambda t: F.binary_cross_entropy(t.x.sigmoid(), t.y.detach().sigmoid())),
+        ("F.kl_div", lambda t: F.kl_div(t.x, t.y, reduction="sum", log_target=True)),
+        ("F.poisson_nll_loss", lambda t: F.poisson_nll_loss(t.x, t.y)),
+        ("F.gaussian_nll_loss", lambda t: F.gaussian_nll_loss(t.x, t.y, t.y[..., 0].exp(), full=True)),
+        ("F.soft_margin_loss", lambda t: F.soft_margin_loss(t.x, t.y.detach().sign())),
+        ("F.hinge_embedding_loss", lambda t: F.hinge_embedding_loss(t.x, t.y.detach().sign())),
+        ("F.margin_ranking_loss", lambda t: F.margin_ranking_loss(t.x, t.y, t.y.detach().sign(), 0.5)),
+        *per_row(
+            ("F.multi_margin_loss", lambda t: (t.x, t.labels)),
+            ("F.multilabel_margin_loss", lambda t: (t.x, (t.y > 0).long() * 3 - 1)),
+            ("F.multilabel_soft_margin_loss", lambda t: (t.x, (t.y > 0).to(t.x.dtype))),
+            ("F.cosine_embedding_loss", lambda t: (t.x, t.y, t.labels % 2 * 2 - 1)),
+            ("F.triplet_margin_loss", lambda t: (t.x, t.y, t.x * t.y)),
+            ("F.triplet_margin_with_distance_loss", lambda t: (t.x, t.y, t.x * t.gain)),
+        ),
         whole=True,
     ),
     *family(
@@ -230,10 +269,36 @@ ROWS = [
         ("stack", lambda t: torch.stack([t.x, t.y], 1).unbind(1)),
         ("squeeze", lambda t: t.x.unsqueeze(1).squeeze(1)),
         ("reshape", lambda t: t.x.reshape(*t.x.shape[:2], 3, 2).transpose(2, 3).flatten(2)),
-        ("F.linear", lambda t: F.linear(t.x, torch.outer(t.gain, t.gain.cos()), t.gain) / t.q.exp()),
+        ("F.linear", lambda t: F.linear(t.x, torch.outer(t.gain, t.gain.cos()), t.gain) / (t.q.abs() + 2)),
         ("topk", lambda t: t.x.topk(2).values),
         ("gather", lambda t: t.x.gather(2, t.labels.unsqueeze(-1))),
-        rowwise=True,
+        ("scatter", lambda t: t.x.scatter(2, t.labels.unsqueeze(-1), t.y[..., :1])),
+        ("sort", lambda t: tuple(t.x.mT.sort(1))),
+        ("F.pad", lambda t: F.pad(t.x, (1, 2, 0, 0), value=3.0)),
+        ("roll", lambda t: t.x.roll(2, -1), INT),
+        ("repeat", lambda t: t.x.repeat(1, 1, 2), INT),
+        ("x[..., index]", lambda t: (t.x[..., [3, 0, 0]], t.x.mT[:, [[1], [2]]])),
+        ("expand", lambda t: t.x.mT[:, :, None].expand(-1, -1, 2, -1).flatten(1, 2), INT),
+        ("permute", lambda t: t.x.unflatten(2, (2, -1)).permute(0, 3, 1, 2).movedim(2, 3), INT),
+    ),
+    *family(
+        "Pointwise",
+        ("F.leaky_relu", lambda t: F.leaky_relu(t.x) + F.hardswish(t.y)),
+        ("x * weight", lambda t: t.x.softmax(t.j).log() * t.gain.sum().view(1)),
+        ("mul_", lambda t: (t.x * 2).mul_(t.q).addcmul_(t.y, t.gain.sum().view(1)).relu_()),
+        rank=None,
+    ),
+    *family(
+        "Tables and distances",
+        ("table[x]", lambda t: t.gain[t.labels]),
+        ("F.embedding", lambda t: F.embedding(t.labels, torch.outer(t.gain, t.gain.cos()))),
+        ("einsum", lambda t: torch.einsum("btd,de,bte->bet", t.x, torch.outer(t.gain, t.gain.cos()), t.y)),
+        ("einsum", lambda t: torch.einsum("...td,...de->...te", t.x, t.w)),
+        ("einsum", lambda t: torch.einsum("bhd,bthd->bht", t.q.view(-1, 2, 3), t.x.unflatten(2, (2, 3)))),
+        ("einsum", lambda t: torch.einsum("btd,bde,bt->bte", t.x, t.w, t.y[..., 0])),
+        ("cdist", lambda t: (distances(t.x, t.w.mT, 2), distances(t.gain[None], t.x, 1))),
+        ("F.cosine_similarity", lambda t: F.cosine_similarity(t.x, t.q, dim=-1)),
+        ("F.pairwise_distance", lambda t: F.pairwise_distance(t.x, t.gain)),
     ),
 ]
 

@@ -35,9 +35,9 @@ def op_infos():
 def is_overridden(op):
     from inductor_nt._njt import dispatch
 
-    names = {getattr(function, "__name__", None) for function in dispatch._FUNCTIONS}
-    names |= {overload.overloadpacket.__name__ for overload in dispatch._ATEN}
-    return op.op in dispatch._FUNCTIONS or op.name.split(".")[-1] in names
+    names = {overload.overloadpacket.__name__ for overload in dispatch.ATEN}
+    name = op.name.split(".")[-1]
+    return name in names or any(map(dispatch.overrides_of, dispatch.functions_named(name)))
 
 
 def assert_same(got, want):

@@ -69,9 +69,7 @@ def check(program, device, wrap):
         values.data = values.movedim(0, -1).contiguous().movedim(-1, 0)
 
     torch.manual_seed(0)
-    row = Row(
-        "chain", " ".join([*steps, end]), chain, rank=None, rowwise=True, needs_rows="below peak" in steps
-    )
+    row = Row("chain", " ".join([*steps, end]), chain, rank=None, needs_rows="below peak" in steps)
     assert check_rows([row], form, dtype, device, wrap, restride if strided else None)
 
 

@@ -48,11 +48,6 @@ def rows_of(family):
     return [row for row in ROWS if row.family == family]
 
 
-def supported(row, form):
-    """Without `lengths`, a dense matmul cannot know that the NaN in a margin is no data: see docs/ops.md."""
-    return not (row.op in ("x @ (D, E)", "F.linear") and form.margins and not form.holes)
-
-
 def name(row):
     return f"{ROWS.index(row)}-{row.family}-{row.op}"
 
@@ -60,7 +55,7 @@ def name(row):
 @pytest.mark.parametrize("row", ROWS, ids=name)
 def test_eager(row, device):
     dtype = torch.float64 if device.type in ("cpu", "cuda") else torch.float32
-    forms = [form for form in FORMS.values() if applies(row, form, dtype) and supported(row, form)]
+    forms = [form for form in FORMS.values() if applies(row, form, dtype)]
     assert forms
     for form in forms:
         try:
@@ -104,8 +99,8 @@ def test_eager_hard_values(edit, device):
 )
 def test_a_broadcast_puts_no_nan_into_unused_rows(fn, device):
     """From there it would reach the weights of a linear layer."""
-    row = Row("chain", "linear", lambda t: fn(t).tanh() @ torch.outer(t.gain, t.gain.cos()), rowwise=True)
-    assert check_rows([row], Form(margins=True), torch.float32, device, edit=torch.Tensor.nan_to_num_)
+    row = Row("chain", "linear", lambda t: fn(t).tanh() @ torch.outer(t.gain, t.gain.cos()))
+    assert check_rows([row], Form(margins=True), torch.float32, device)
 
 
 @pytest.mark.parametrize("holes", [pytest.param(False, marks=pytest.mark.full), True])
@@ -166,7 +161,7 @@ def graphs():
     """
     for family, target in zip(FAMILIES, itertools.cycle(["mps", "cuda", "cpu"])):
         firsts = list({row.op: row for row in reversed(rows_of(family))}.values())[::-1]
-        quick = [row for row in firsts if not row.rowwise] + [row for row in firsts if row.rowwise][::4]
+        quick = firsts[::4] if family in ("Other dims", "Losses", "Tables and distances") else firsts
         yield pytest.param(quick, id=family, marks=pytest.mark.quick(target))
         if rest := [row for row in rows_of(family) if row not in quick]:
             yield pytest.param(rest, id=f"{family}, the rest", marks=pytest.mark.full)

@@ -36,6 +36,10 @@ REMOVED = {
         pad(x, o, fill=-torch.inf).amax(1),
         pad(y, o, fill=0.5).amin((1, 2), keepdim=True),
     ),
+    "memory format": lambda x, y, q, o: (
+        pad(x, o).view(5, 40, 2, 3).contiguous(memory_format=torch.channels_last).sum(1),
+        pad(y, o).sum(1),
+    ),
     "padding that counts": lambda x, y, q, o: (
         (pad(x, o, fill=1.0).exp() * q).sum((1, 2)),
         pad(y, o).mean(1, keepdim=True),
@@ -77,6 +81,22 @@ def reads_padded_positions(target):
 def test_removed(name, target):
     check(REMOVED[name], target)
     assert max(buffer.numel for buffer in target.allocations()) <= FORM.total * 6
+    assert not reads_padded_positions(target)
+
+
+@pytest.mark.targets("cpu")
+def test_integers_are_not_divided_by_zeros_that_the_padded_form_lacks(target):
+    def fn(x, offsets, divisor):
+        cut, full = pad(x, offsets, 2), pad(x, offsets, 1)
+        quotient = aten._padded_dense_to_jagged_forward(cut // divisor % divisor, [offsets], 8)
+        return quotient, (cut // divisor).sum(1), (100 // full).sum(1)
+
+    inputs = (
+        torch.arange(10, 42).view(8, 4),
+        torch.tensor([0, 3, 4, 8]),
+        torch.tensor([2, 3, 4]).view(3, 1, 1),
+    )
+    torch.testing.assert_close(target.compile(fn)(*inputs), fn(*inputs))
     assert not reads_padded_positions(target)
 
 

@@ -1,1 +1,0 @@
-from .op import softmax_gradient as softmax_gradient
