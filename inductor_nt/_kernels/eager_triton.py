@@ -15,11 +15,13 @@ from .._layout.checks import BAD_OFFSETS
 from . import triton_device, triton_helpers
 from .eager import Argument, EagerLauncher, Signature, prepare
 from .launch import Kernel, Language
+from .replay import Launch
 from .text import kernel_name, template
 
 
 class Launcher(EagerLauncher):
     language: Language = "triton"
+    launches: list[Launch] | None = None
 
     def __call__(self, kernel: Kernel) -> list[Tensor]:
         signature, outputs, inputs, integers = prepare(kernel)
@@ -29,15 +31,21 @@ class Launcher(EagerLauncher):
         )
         # Half of the range, because masked lanes count past the end.
         function = _build(signature, "tl.int32" if reach < 2**30 else "tl.int64")
+        grid, constants = (kernel.items * kernel.blocks,), kernel.constants
+        options = {"num_warps": constants["WARPS"], "num_stages": constants.get("STAGES", 1)}
+        start = functools.partial(function[grid], **options, sanitize_overflow=False)
         with triton_device.launching_on(inputs[0].device):
-            function[(kernel.items * kernel.blocks,)](
-                *tensors,
-                *integers,
-                num_warps=kernel.constants["WARPS"],
-                num_stages=kernel.constants.get("STAGES", 1),
-                sanitize_overflow=False,
-            )
+            compiled = start(*tensors, *integers)
+            if self.launches is not None:
+                # The compiled kernel starts without Triton looking at each argument. An interpreter gives none.
+                again = start if compiled is None else compiled[grid[0], 1, 1]
+                self.launches.append(Launch(again, outputs[: len(kernel.outputs)], tensors, integers))
         return outputs
+
+    def recording(self) -> Launcher:
+        recorder = Launcher()
+        recorder.launches = []
+        return recorder
 
 
 def _fetch(result: str, operand: Argument, *axes: tuple[str, ...], **_: object) -> str:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from .checks import checked_bounds
+from .derived import once
 
 Size = Any  # An int, or while compiling a symbolic one.
+T = TypeVar("T")
 
 
 class Sequences(NamedTuple):
@@ -40,15 +43,28 @@ class Sequences(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [self.offsets] if self.lengths is None else [self.offsets, self.lengths]
 
+    def once(self, what: str, make: Callable[[], T]) -> T:
+        """`make()`, which on the CPU is kept. It must hold no view of the offsets, and nobody may change it."""
+        return once(*self, what, make) if self.offsets.is_cpu else make()
+
+    def _copies(self, what: str, make: Callable[[], Any]) -> Any:
+        """`once` for tensors that the caller may change."""
+        return tuple(x.clone() for x in once(*self, what, make)) if self.offsets.is_cpu else tuple(make())
+
     def bounds(self) -> tuple[Tensor, Tensor]:
         """Each sequence's first row and the row after its last, as int64."""
-        return checked_bounds(*self)
+        if not self.offsets.is_cpu:
+            return checked_bounds(*self)
+        return self._copies("bounds", lambda: [x.clone() for x in checked_bounds(*self)])
 
     def locate(self) -> tuple[Tensor, Tensor, Tensor]:
         """For each row: its sequence, its position there, and whether it has one.
 
         Unused rows get a sequence in range, if there is one, and any position.
         """
+        return self._copies("places", self._locate)
+
+    def _locate(self) -> tuple[Tensor, Tensor, Tensor]:
         starts, ends = self.bounds()
         rows = torch.arange(self.total, device=self.device)
         if starts.numel() == 0:
@@ -59,6 +75,9 @@ class Sequences(NamedTuple):
 
     def owners(self) -> tuple[Tensor, Tensor]:
         """As `locate`, without the positions."""
+        return self._copies("owners", self._owners)
+
+    def _owners(self) -> tuple[Tensor, Tensor]:
         if (sizes := self.packed_sizes()) is not None:
             everywhere = self.offsets.new_ones(self.total, dtype=torch.bool)
             return torch.repeat_interleave(sizes, output_size=self.total), everywhere
@@ -69,6 +88,9 @@ class Sequences(NamedTuple):
         """The lengths, if they are valid, cover every row, and are on the CPU, where looking costs no sync."""
         if not self.offsets.is_cpu or self.lengths is not None or self.total == 0:
             return None
+        return self.once("sizes", self._packed_sizes)
+
+    def _packed_sizes(self) -> Tensor | None:
         offsets = self.offsets.long()
         (lowest, highest), sizes = offsets.aminmax(), offsets.diff()
         is_packed = lowest.item() == 0 and highest.item() == self.total and sizes.min().item() >= 0

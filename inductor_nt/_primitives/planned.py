@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._kernels import replay
 from .._kernels.choice import launcher_for
 from .._kernels.launch import Decline, Output, Plan
 from .._layout.checks import check_jagged
@@ -58,7 +59,7 @@ def define_planned(
         sequences, operands, options, (size, _) = checked(arguments)
         if launch := launcher_for(sequences, *operands):
             try:
-                return plan(launch, sequences, *map(launch.operand, operands), **options).view(size)
+                return replay.run(plan, launch, sequences, operands, **options).view(size)
             except Decline:
                 pass
         return aten(sequences, *operands, **options)

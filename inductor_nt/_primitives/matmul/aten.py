@@ -72,7 +72,10 @@ def matmul(sequences: Sequences, values: Tensor, dense: Tensor) -> Tensor:
         with torch.autocast("cpu", enabled=False):
             if (result := _packed_matmul(values, dense, sizes)) is not None:
                 return result
-    (ids, position, inside), tiles = sequences.locate(), _Tiles.cut(sequences)
+    (ids, position, inside), tiles = (
+        sequences.locate(),
+        sequences.once("tiles", lambda: _Tiles.cut(sequences)),
+    )
     product = _product(tiles.take(values), dense.index_select(0, tiles.owner))
     return take_rows(product.movedim(-2, 1).flatten(0, 1), tiles.first[ids] * tiles.height + position, inside)
 
@@ -81,6 +84,6 @@ def contract(sequences: Sequences, left: Tensor, right: Tensor) -> Tensor:
     if 0 in (left.numel(), right.numel(), sequences.batch):
         sequences.bounds()
         return left.new_zeros(sequences.batch, *left.shape[1:], right.shape[-1])
-    tiles, wide = _Tiles.cut(sequences), accumulator(left.dtype)
+    tiles, wide = sequences.once("tiles", lambda: _Tiles.cut(sequences)), accumulator(left.dtype)
     partial = _product(tiles.take(left).to(wide).mT, tiles.take(right).to(wide))
     return sum_(Sequences(tiles.first, None, partial.shape[0]), partial).to(left.dtype).contiguous()

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._kernels.launch import Buffer, Kernel, Launcher, Output
 from ..._layout.sequences import Sequences, Size
 from ..._layout.tiles import block, ceil_div
-from ..row_ids.plan import ROW_IDS
+from ..row_ids.plan import eager_row_ids
 
 
 def as_words(bits: Tensor) -> Tensor:
@@ -43,7 +43,10 @@ def eager_from_padded(launch: Launcher, sequences: Sequences, bits: Tensor) -> T
     """(B, S, width) integers -> (N, width), in Triton."""
     words = as_words(bits)
     kernel = move_kernel("padding/take", sequences, sequences.total, words)
-    kernel.operands = {"padded": launch.operand(words), "ids": launch.operand(ROW_IDS(launch, sequences))}
+    kernel.operands = {
+        "padded": launch.operand(words),
+        "ids": launch.operand(eager_row_ids(launch, sequences)),
+    }
     return launch(kernel)[0].view(bits.dtype)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._kernels import replay
 from ..._kernels.choice import launcher_for
 from ..._layout.checks import check_jagged
 from ..._layout.dtypes import accumulator
@@ -35,7 +36,7 @@ def _eager(values: Tensor, offsets: Tensor, lengths: Tensor | None) -> tuple[Ten
     sequences = Sequences(offsets, lengths, values.shape[0])
     if not (launch := launcher_for(sequences, values)):
         return aten.moments(sequences, values)
-    squares, mean = FOLD(launch, sequences, launch.operand(values), FOLDS["moments"])
+    squares, mean = replay.run(FOLD, launch, sequences, [values], fold=FOLDS["moments"])
     return squares.view(-1, *values.shape[1:]), mean.view(-1, *values.shape[1:])
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._kernels import replay
 from ..._kernels.choice import launcher_for
 from ..._layout.checks import check_dense, check_jagged, check_size
 from ..._layout.dtypes import accumulator
@@ -66,7 +67,9 @@ def _eager(
         assert fold.aten is not None
         return fold.aten(sequences, values).to(dtype).contiguous()
     own = fold.dtype_of("value", values.dtype)
-    (result,) = FOLD(launch, sequences, launch.operand(values), fold, dtype if dtype == values.dtype else own)
+    (result,) = replay.run(
+        FOLD, launch, sequences, [values], fold=fold, dtype=dtype if dtype == values.dtype else own
+    )
     return result.view(-1, *values.shape[1:]).to(dtype)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..._kernels.launch import Buffer, Kernel, Launcher, Output, Plan
+from ..._layout.derived import once
 from ..._layout.sequences import Sequences
 from ..._layout.tiles import ceil_div
 
@@ -25,3 +26,8 @@ ROW_IDS = Plan(
 )
 # Only checks the offsets, where pointwise kernels cannot.
 CHECK = Plan(cpp=_check)
+
+
+def eager_row_ids(launch: Launcher, sequences: Sequences) -> Buffer:
+    """Found once for each offsets tensor, which also checks it once. They are a hint: see `derived.once`."""
+    return once(*sequences, "row ids", lambda: ROW_IDS(launch, sequences))

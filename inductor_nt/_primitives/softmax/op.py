@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ..._kernels import replay
 from ..._kernels.choice import launcher_for
 from ..._kernels.launch import Output
 from ..._layout.dtypes import accumulator
@@ -66,9 +67,7 @@ def softmax_gradient(
     total, wide = result.shape[0], accumulator(result.dtype)
     sequences = Sequences(offsets, lengths, total)
     if not _is_watched(grad, result) and (launch := launcher_for(sequences, grad, result)):
-        return GRADIENT(launch, sequences, launch.operand(grad), launch.operand(result), log).view(
-            result.shape
-        )
+        return replay.run(GRADIENT, launch, sequences, [grad, result], log=log).view(result.shape)
 
     def sum_of(values: Tensor) -> Tensor:
         return broadcast(segment_reduce(values, offsets, lengths, "sum", wide), offsets, lengths, total)
