@@ -10,6 +10,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
+from torch._dynamo.exc import TorchDynamoException
 from torch.fx import GraphModule, Node
 
 from .analysis import Analysis
@@ -32,6 +33,12 @@ _WIDENINGS: tuple[Callable[[Tensor], Tensor], ...] = (
 _Seeds = tuple[tuple[int, Place], ...]
 
 
+def _failure(error: Exception) -> Note:
+    """What compiles padded must run here too, so a fault of ours only costs speed."""
+    log.debug("unpad could not rewrite a graph", exc_info=error)
+    return Note("graph", None, f"rewriting it failed with {error!r:.300}")
+
+
 @dataclass(frozen=True)
 class Backend:
     compiler: Compiler
@@ -41,9 +48,8 @@ class Backend:
             return Region(Analysis(captured), self.compiler).run
         except Unsupported as error:
             note = Note("graph", error.stack_trace, str(error))
-        except Exception as error:  # What compiles padded must compile here.
-            log.debug("unpad could not trace a graph", exc_info=True)
-            note = Note("graph", None, f"tracing it failed with {error!r:.300}")
+        except Exception as error:
+            note = _failure(error)
         compiled = self.compiler.stock(captured, example_inputs)
 
         def run_padded(*args: Any) -> Any:
@@ -63,22 +69,38 @@ class Region:
         # Outputs whose padded positions turned out to be read after a graph break.
         self._exact_outputs: frozenset[Node] = frozenset()
         self._widening = 0
+        self._failure: Note | None = None
 
     def run(self, *args: Any) -> Any:
         call = Call.current()
+        if self._failure is None:
+            try:
+                plan, verdict = self._choose(call, args)
+            except Exception as error:
+                self._failure = _failure(error)
+            else:
+                try:
+                    return self._run(plan, verdict, call, args)
+                except TorchDynamoException as error:  # It did not compile, so none of it has run.
+                    self._failure = _failure(error)
+        call.notes.append(self._failure)
+        return self._run(self._padded(call, args), None, call, args)
+
+    def _choose(self, call: Call, args: Sequence[Any]) -> tuple[Plan, Verdict | None]:
         plan = self._plan(call, args, call.places)
         if not plan.reaches_work and call.keeps:
             plan = self._plan(call, args, call.places_or_guess)
-        verdict = None
-        while plan.is_packed and (verdict := self._check(plan, call, args)).failed:
-            plan, verdict = plan.without(verdict.failed), None
-        if (
-            verdict and min(slots.shape[0] for slots in verdict.inputs[2::3]) < 2
-        ):  # It would be compiled apart.
-            plan, verdict = self._plan(call, args, lambda x: ()), None
-        call.plans.append(plan)
-        call.notes += plan.notes
-        return self._run(plan, verdict, call, args)
+        while plan.is_packed:
+            verdict = self._check(plan, call, args)
+            if not verdict.failed:
+                # An N of 0 or 1 would be compiled apart.
+                is_tiny = min(slots.shape[0] for slots in verdict.inputs[2::3]) < 2
+                return (self._padded(call, args), None) if is_tiny else (plan, verdict)
+            plan = plan.without(verdict.failed)
+        return plan, None
+
+    def _padded(self, call: Call, args: Sequence[Any]) -> Plan:
+        return self._plan(call, args, lambda x: ())
 
     def _run(self, plan: Plan, verdict: Verdict | None, call: Call, args: Sequence[Any]) -> Any:
         inputs, rewrite = list(args), plan.rewrite
@@ -90,6 +112,8 @@ class Region:
         before = {number: inputs[number].clone() for number in self._written} if plan.is_packed else {}
         with call.as_plain([inputs[number] for number in self._data]):
             outputs = plan.run(inputs, verdict)
+        call.plans.append(plan)
+        call.notes += plan.notes
         redo = self._redo(call, inputs, before) if plan.is_packed else None
         for number, (node, output) in enumerate(zip(self.analysis.outputs, outputs)):
             if not is_tensor(node):
@@ -116,7 +140,7 @@ class Region:
                 raise Restart
             again = [before[number] if number in before else call.exact(x) for number, x in enumerate(inputs)]
             with self.analysis.traced.meta["modes"].entered():
-                return self._plan(call, again, lambda x: ()).run(again, None)
+                return self._padded(call, again).run(again, None)
 
         return redo
 

@@ -52,7 +52,7 @@ class Rewrite:
                 values.builder.checkpoint = node.meta.get("checkpoint")
                 self._emit(node)
         values.builder.checkpoint = None
-        self.outputs = [self._output(node, node in exact_outputs) for node in self.analysis.outputs]
+        self.outputs = [self._output(node, exact_outputs) for node in self.analysis.outputs]
 
     def remedy(self, leaks: Collection[Leak]) -> set[Node]:
         """The nodes to run padded so that these leaks are gone."""
@@ -147,11 +147,11 @@ class Rewrite:
         """Whether the output may differ from the padded model's, at padded positions."""
         return is_tensor(output) and self.doubts.has(output) and self._has_sequence_dim(output)
 
-    def _output(self, node: Any, is_exact: bool) -> Any:
+    def _output(self, node: Any, exact_outputs: Collection[Node]) -> Any:
         values = self.values
         if not isinstance(node, Node):
             return node
-        if is_exact and self.doubts.has(node):
+        if node in exact_outputs and self.doubts.has(node):
             self.doubts.leaks.append(Leak(node, node, READ_AFTER_BREAK))
         if not self.is_partial(node):
             self.doubts.require_exact(node, node)

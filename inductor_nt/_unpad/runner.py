@@ -11,9 +11,10 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch.fx.experimental import _config as shape_config
+from torch.utils._pytree import tree_map_only
 
 from .._explain import source_line
-from .call import Call, Restart
+from .call import Call, Partial, Restart
 from .compiler import Compiler, own_frame
 from .masks import Reader
 from .nodes import Note
@@ -68,6 +69,8 @@ class Runner:
         return result
 
     def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Call]:
+        if (outer := Call.current()).keeps:  # One unpadded model inside another.
+            args, kwargs = tree_map_only(Partial, outer.exact, (args, kwargs))
         masks = self._reader.read(args, kwargs)
         if not masks.keeps:
             return self._as_it_is(*args, **kwargs), Call()

@@ -87,6 +87,16 @@ def test_bad_arguments():
         inductor_nt.unpad(Model(pooled), lambda x: x != 0)(*batch())
 
 
+def test_a_packed_graph_that_does_not_compile_runs_padded():
+    def backend(graph, inputs):
+        if "inductor_nt" in graph.code:
+            raise NotImplementedError("no such op")
+        return graph.forward
+
+    share, (reason,) = run(None, "right", Pair(Model(written_out), backend=backend))
+    assert share == 0 and "failed" in reason
+
+
 def test_varying_batches_compile_once_and_sync_once(monkeypatch):
     counter, syncs = CompileCounterWithBackend("eager"), []
     pair = Pair(Model(FREE_OF_PADDING["mean"]), backend=counter)

@@ -110,7 +110,7 @@ def check(seed):
         mask = mask.long().sort(descending=True).values if is_right_padded else mask.long()
         x = torch.randn(*shape, W, dtype=torch.double, requires_grad=True)
         outcomes.append(pair.check((x, mask), {}, lambda out, mask=mask: (out[0][mask.bool()], out[1])))
-    assert not any("tracing" in reason for outcome in outcomes for reason in outcome.reasons)
+    assert not any("failed" in reason for outcome in outcomes for reason in outcome.reasons)
     return outcomes[0].share
 
 
