@@ -4,10 +4,6 @@ import os
 
 # Before torch loads. A thread that spins while it waits would take its core from another worker.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-if (
-    "PYTEST_XDIST_WORKER" in os.environ
-):  # The cores are taken, so the fewest calls of a compiler are the quickest.
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 import pytest
 import torch
@@ -30,6 +26,9 @@ def pytest_configure(config):
     # pytest adds a handler to each logger that does not propagate, and torch then prints every graph for this one.
     logging.getLogger("torch.__trace").propagate = True
     cache.QUICK = config.getoption("quick")
+    if cache.QUICK and "PYTEST_XDIST_WORKER" in os.environ:
+        # The workers take the cores, so the fewest calls of the C++ compiler are the quickest.
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     if unknown := set(config.getoption("targets").split(",")) - set(TARGETS):
         raise pytest.UsageError(f"--targets takes {', '.join(TARGETS)}, not {', '.join(sorted(unknown))}")
 
