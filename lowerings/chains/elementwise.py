@@ -13,7 +13,7 @@ Node = Any  # An FX node. Its own type makes every argument a union of twenty ty
 
 # Ops that Inductor lowers to Pointwise IR on every back end, with no buffer in between.
 _NAMES = """
-abs add atan bitwise_and bitwise_not bitwise_or bitwise_xor ceil clone cos div eq erf exp exp2 expm1 floor ge gt
+abs add atan bitwise_and bitwise_not bitwise_or bitwise_xor ceil clamp_max clamp_min clone cos div eq erf exp exp2 expm1 floor ge gt
 isinf isnan le log log1p log2 logical_and logical_not logical_or lt maximum minimum mul ne neg pow reciprocal relu
 rsqrt sigmoid sign sin sqrt sub tanh trunc where
 """
@@ -60,33 +60,43 @@ def is_pointwise(node: Node) -> bool:
     return all(map(is_plain, (node, *node.all_input_nodes)))
 
 
-def keeps_rows(node: Node) -> bool:
-    """Whether it is a view that only adds or drops dims of size 1, after the first."""
-    if packet(node) not in _VIEWS or node.target is aten.view.dtype or not is_plain(node):
-        return False
-    source = node.args[0]
-    before, after = value(source).shape, value(node).shape
+def reshaped(node: Node) -> Node | None:
+    """The tensor whose elements it has, in their order, if it only adds or drops dims of size 1."""
+    if node.target is aten.select_scatter.default:  # The gradient of such a drop.
+        source = node.args[1]
+    elif packet(node) in _VIEWS and node.target is not aten.view.dtype:
+        source = node.args[0]
+    else:
+        return None
+    if not is_plain(node) or value(source).dtype != value(node).dtype:
+        return None
+    before, after = ([size for size in value(x).shape if not same(size, 1)] for x in (source, node))
     if node.target is aten.permute.default:
-        moved = [dim % len(before) for dim in node.args[1] if not same(before[dim], 1)]
+        shape = value(source).shape
+        moved = [dim % len(shape) for dim in node.args[1] if not same(shape[dim], 1)]
         if moved != sorted(moved):
-            return False
-    return bool(before and after) and same(before[0], after[0]) and same(row_shape(source), row_shape(node))
+            return None
+    # A tensor with no dims takes less part in type promotion.
+    return source if value(source).dim() and value(node).dim() and same(before, after) else None
 
 
 def sources(node: Node, total: Any) -> set[Node]:
-    """The tensors of `total` rows that a kernel reads when it evaluates `node` in place."""
-    found, seen, waiting = set(), set(), [node]
+    """The tensors of `total` rows that are read or computed where a kernel evaluates `node` in place."""
+    found, waiting = set(), [node]
     while waiting:
-        if (node := waiting.pop()) in seen:
+        node = waiting.pop()
+        if (
+            node in found
+            or not is_plain(node)
+            or not any(same(size, total) for size in value(node).shape[:2])
+        ):
             continue
-        seen.add(node)
-        if not isinstance(value(node), torch.Tensor) or not same(value(node).shape[:1], (total,)):
-            continue
-        found.add(node)  # It may be stored, if it is costly or has many users.
+        found.add(node)
         if (
             packet(node) in _VIEWS
             or node.target is CAST
             or torch.Tag.pointwise in getattr(node.target, "tags", ())
         ):
             waiting += node.all_input_nodes
+    # A mask or a weight for each row is too little to be worth sharing.
     return {node for node in found if row_shape(node) or not found.intersection(node.users)}

@@ -15,9 +15,9 @@ from inductor_nt._kernels.launch import Language
 from inductor_nt._plugin import decisions
 from inductor_nt._primitives.reduce.plan import keeps_rows_in_cache
 
-from ..passes.fx_nodes import is_mutation, is_stored
+from ..passes.fx_nodes import is_mutation, is_stored, is_view
 from . import lower
-from .elementwise import Node, is_plain, is_pointwise, keeps_rows, row_shape, same, sources, value
+from .elementwise import Node, is_plain, is_pointwise, reshaped, row_shape, same, sources, value
 from .recipe import Recipe, call, settle
 from .support import language_for, mean_length
 
@@ -82,14 +82,14 @@ class _Group:
         elif is_pointwise(node):
             fits = all(self.per_row[x] == per_row and same(value(x).shape, value(node).shape) for x in inner)
         else:
-            fits = node.target is operator.getitem or keeps_rows(node)
+            fits = node.target is operator.getitem or inner == [reshaped(node)]
         steps = 1 + sum(self._steps[x] for x in node.args if x in inner) if fits else 0
         if fits and steps <= _MOST_STEPS and self._has_room_for(node):
             self.per_row[node], self._steps[node] = per_row, steps
         return node in self.per_row
 
     def _has_room_for(self, node: Node) -> bool:
-        operands = node.all_input_nodes if is_pointwise(node) else node.args[:1]
+        operands = node.all_input_nodes if is_pointwise(node) else [reshaped(node) or node.args[0]]
         inputs = self._inputs.union(x for x in operands if x not in self.per_row)
         if self.language == "metal" and len(inputs) > lower.MOST_METAL_INPUTS:
             return False
@@ -103,7 +103,7 @@ class _Group:
         for node, per_row in reversed(self.per_row.items()):
             if all(user in self.per_row and user not in needed for user in node.users):
                 continue
-            is_whole = not keeps_rows(node) and is_plain(node) and value(node).is_contiguous()
+            is_whole = not is_view(node) and is_plain(node) and value(node).is_contiguous()
             if is_whole and (not per_row or is_stored(node)):
                 found.append(node)
             else:

@@ -5,8 +5,6 @@ That is attention with one query. One kernel then reads each row once, for its s
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch.fx import Graph
 
@@ -16,7 +14,7 @@ from inductor_nt._primitives.pool.plan import WIDEST
 
 from ..passes.fx_nodes import aten, insert, is_mutation
 from . import lower
-from .elementwise import CAST, Node, is_plain, is_pointwise, keeps_rows, row_shape, same, sources, value
+from .elementwise import CAST, Node, is_plain, is_pointwise, reshaped, same, sources, value
 from .recipe import Recipe, call, settle
 from .support import language_for
 
@@ -26,8 +24,8 @@ _MOST_STEPS = 16
 
 def _bare(node: Node) -> Node:
     """Without views, and casts between floats that lose nothing."""
-    while isinstance(node, torch.fx.Node) and (keeps_rows(node) or _widens(node)):
-        node = node.args[0]
+    while source := node.args[0] if _widens(node) else reshaped(node):
+        node = source
     return node
 
 
@@ -61,14 +59,16 @@ def _is_dot(node: Node) -> bool:
     return same(value(node).shape[-1], 1)
 
 
-def _path(node: Node, read: set[Node], budget: int = _MOST_STEPS) -> list[Node] | None:
+def _path(node: Node, total: int, read: set[Node], budget: int = _MOST_STEPS) -> list[Node] | None:
     """The nodes from a dot product that reads any of `read` to `node`, by elementwise ops."""
     if _is_dot(node):
-        return None if sources(node.args[0], value(node).shape[0]).isdisjoint(read) else [node]
-    if not budget or not (keeps_rows(node) or is_pointwise(node)):
+        return None if sources(node.args[0], total).isdisjoint(read) else [node]
+    if not budget or not (reshaped(node) or is_pointwise(node)):
         return None
-    inner = node.args[:1] if keeps_rows(node) else node.all_input_nodes
-    found = {x: path for x in inner if (path := _path(x, read, budget // len(inner) - (len(inner) == 1)))}
+    inner = node.all_input_nodes if is_pointwise(node) else [reshaped(node)]
+    found = {
+        x: path for x in inner if (path := _path(x, total, read, budget // len(inner) - (len(inner) == 1)))
+    }
     if not found or len({path[0] for path in found.values()}) > 1:
         return None
     if is_pointwise(node) and not all(same(value(x).shape, value(node).shape) for x in found):
@@ -94,6 +94,8 @@ def _fuse(graph: Graph, fold: Node, weights: Node, values: Node) -> bool:
     softmax, shape = _bare(weights), value(values).shape
     if softmax.target is not _primitives.segment_softmax or softmax.args[1:] != (*layout, False):
         return False
+    if not same(shape[:1], value(softmax).shape[:1]):
+        return False
     if len(shape) < 2 or not same(value(weights).shape, (*shape[:-1], 1)) or not is_plain(values):
         return False
     if (
@@ -102,12 +104,12 @@ def _fuse(graph: Graph, fold: Node, weights: Node, values: Node) -> bool:
         or language_for(softmax) is None
     ):
         return False
-    if not (path := _path(softmax.args[0], sources(values, shape[0]))):
+    if not (path := _path(softmax.args[0], shape[0], sources(values, shape[0]))):
         return False
     depth = value(path[0].args[0]).shape[-1]
     if not all(isinstance(size, int) and 1 < size <= WIDEST for size in (depth, shape[-1])):
         return False
-    if not same(math.prod(row_shape(path[0])), math.prod(shape[1:-1])) or _changes_between(path[0], fold):
+    if _changes_between(path[0], fold):
         return False
     # The scores replace the softmax's input for its other users, so no input of the kernel may need that.
     stores_scores = _has_other_users(softmax, fold)

@@ -19,7 +19,7 @@ from torch.fx import Graph
 from inductor_nt._primitives.library import define
 
 from ..passes.fx_nodes import aten, insert
-from .elementwise import Node, keeps_rows, value
+from .elementwise import Node, reshaped, value
 
 
 @dataclass(eq=False)
@@ -42,10 +42,10 @@ class Recipe:
 
     def add(self, node: Node, *args: Any) -> None:
         """With `args` in place of its own. A view becomes an alias, since a kernel sees no shapes."""
-        target, args = (
-            (aten.alias.default, node.args[:1]) if keeps_rows(node) else (node.target, args or node.args)
-        )
-        arguments: Any = torch.fx.node.map_arg((args, {} if keeps_rows(node) else node.kwargs), self.copy_of)
+        target, given = node.target, (args or node.args, node.kwargs)
+        if source := reshaped(node):
+            target, given = aten.alias.default, ((source,), {})
+        arguments: Any = torch.fx.node.map_arg(given, self.copy_of)
         self._copies[node] = self.graph.call_function(target, *arguments)
         self._copies[node].meta["val"] = value(node)
 
