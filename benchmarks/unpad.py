@@ -27,7 +27,7 @@ from inductor_nt import ops
 from . import processes
 from .processes import Job, Record
 from .report import markdown
-from .timing import _kernels
+from .timing import kernel_times
 
 BATCHES = 8
 _NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
@@ -142,7 +142,7 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
         record["fill"] = sum(int(mask.sum()) for _, mask in given) / sum(mask.numel() for _, mask in given)
         if device.type == "cuda":
             record["peak_bytes"] = torch.cuda.max_memory_allocated()
-            record["kernel_us"] = sum(duration for _, duration in _kernels(epoch)) / len(given)
+            record["kernel_us"] = sum(duration for _, duration in kernel_times(epoch)) / len(given)
         return record
 
     return timer
