@@ -34,6 +34,8 @@ class Report:
     # For a model under `unpad`: the share of its matmul work that runs packed, and why the rest does not.
     packed_share: float | None = None
     stays_padded: list[Finding] = field(default_factory=list)
+    # On CUDA: advice, if the kernels look too short to hide the cost of launching them.
+    host_bound: str | None = None
 
     def __str__(self) -> str:
         lists = {name: items for name, items in vars(self).items() if isinstance(items, list)}
@@ -48,7 +50,7 @@ class Report:
                     lines += [f"  {item.op}: {item.detail}", *([f"    {item.source}"] if item.source else [])]
                 else:
                     lines.append(f"  {item}")
-        return "\n".join(lines)
+        return "\n".join(lines + ([f"Bound by the host: {self.host_bound}"] if self.host_bound else []))
 
 
 def source_line(stack_trace: str | None) -> str | None:

@@ -25,6 +25,8 @@ _UNPAD_SYNC = "the number of real positions is read, along with the checks; this
 _FALLBACK_HINT = (
     "Inductor calls the eager kernel, so its operands are stored; rewrite it in ops that have a lowering"
 )
+# A launch costs the host about 10 microseconds, in which a GPU moves this much at 1 TB/s.
+_BYTES_TO_HIDE_A_LAUNCH = 1e7
 # Library kernels that beat generated code, and so are no loss. Each is a whole word of an op's name.
 _LIBRARY_KERNELS = re.compile(
     r"(?<![a-z])(attention|(add|addb|b|baddb)?mm|convolution|linear|inductor_seeds|randint)(?![a-z])"
@@ -33,11 +35,13 @@ _LIBRARY_KERNELS = re.compile(
 
 def compile_and_inspect(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
     found: dict[str, list[Any]] = {"kernels": [], "padded_buffers": [], "fallbacks": [], "host_syncs": []}
+    launches: list[int] = []
     stock_codegen = GraphLowering.codegen
 
     def codegen(graph: Any) -> Any:
         code = stock_codegen(graph)
         _inspect(graph, found)
+        launches.extend(_launches(graph))
         return code
 
     # A back end of its own, so that no frame after a graph break is served from an earlier compilation.
@@ -63,8 +67,25 @@ def compile_and_inspect(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[
                 capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True
             ):
                 torch.compile(target, backend=backend)(*args, **kwargs)
-    remains = {name: list(dict.fromkeys(items)) for name, items in found.items()}
+    remains: dict[str, Any] = {name: list(dict.fromkeys(items)) for name, items in found.items()}
+    remains["host_bound"] = host_advice(launches, is_unpadded=unpadded is not None)
     return remains | {"packed_share": call.packed_share()} if unpadded else remains
+
+
+def _launches(graph: Any) -> list[int]:
+    """The bytes that each launch on a CUDA device reads and writes."""
+    nodes = (node for node in graph.scheduler.nodes if getattr(node.get_device(), "type", None) == "cuda")
+    return [size for node in nodes if (size := node.get_read_write_buffers_sizes())]
+
+
+def host_advice(launches: list[int], is_unpadded: bool) -> str | None:
+    if not launches or (mean := sum(launches) / len(launches)) >= _BYTES_TO_HIDE_A_LAUNCH:
+        return None
+    needs = "pad every batch to one shape" if is_unpadded else "round N up with inductor_nt.bucket"
+    return (
+        f"{len(launches)} launches move {mean / 1e6:.1f} MB each, so the device is likely to wait for the host. "
+        f'Use larger batches, or {needs} and compile with mode="reduce-overhead"'
+    )
 
 
 def _compile(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:

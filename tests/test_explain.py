@@ -2,6 +2,7 @@
 
 import logging
 
+import pytest
 import torch
 
 import inductor_nt
@@ -49,6 +50,17 @@ def test_declined_ops_and_the_backward_pass_are_reported_and_logged(caplog):
     assert any(kernel.endswith("(backward)") for kernel in report.kernels)
     assert "declined inductor_nt.segment_reduce.default: uint64" in caplog.text
     assert report.padded_buffers == report.host_syncs == []
+    assert report.host_bound is None
+
+
+@pytest.mark.gpu
+def test_short_kernels_get_advice_on_cuda_graphs():
+    def explain(rows):
+        offsets = torch.tensor([0, 1, rows], device="cuda")
+        return inductor_nt.explain(ops.softmax, torch.randn(rows, 64, device="cuda"), offsets)
+
+    assert "inductor_nt.bucket" in str(explain(100)).partition("Bound by the host")[2]
+    assert explain(2_000_000).host_bound is None
 
 
 @torch.library.custom_op("test_explain::my_linear", mutates_args=())
