@@ -44,6 +44,7 @@ def explain(func: Any, args: Any, kwargs: Any, why: str | None, error: Exception
     if type(error) not in _FAILURES:
         return
     blame_transform(func, error)
+    why = why or getattr(error, "why", None)  # We refused one of the ops that `func` is made of.
     is_internal = type(error) is NotImplementedError or any(word in str(error) for word in _INTERNALS)
     if (why or is_internal) and any(map(is_njt, tree_leaves((args, kwargs)))):
         if why is None and kwargs.get("out") is not None:
@@ -55,9 +56,9 @@ def explain(func: Any, args: Any, kwargs: Any, why: str | None, error: Exception
 def refusal(op: str, arguments: Any, why: str | None) -> RuntimeError:
     x = next(filter(is_njt, tree_leaves(arguments)))
     why = why or f"it has no form for sequences that differ along dim {x._ragged_idx} (the ragged dim)"
-    return RuntimeError(
-        f"inductor_nt: cannot apply {op} to a jagged tensor of shape {x._size}: {why}. {_INSTEAD}."
-    )
+    error = RuntimeError(f"inductor_nt: cannot apply {op} to a jagged tensor of shape {x._size}: {why}. {_INSTEAD}.")
+    error.why = why  # type: ignore[attr-defined]
+    return error
 
 
 def blame_transform(func: Any, error: Exception) -> None:
