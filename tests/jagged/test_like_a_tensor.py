@@ -73,7 +73,7 @@ def test_a_result_can_be_detached_in_place_copied_and_stored():
     y.detach_().requires_grad_().cos().sum().backward()
     assert values.grad is None
     assert_close(y.grad.values(), -values.sin().sin())
-    for other in (copy.deepcopy(y), torch.load(io.BytesIO(file.getvalue()))):
+    for other in (copy.deepcopy(y), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         assert_close(other.values(), values.sin())
 
 
