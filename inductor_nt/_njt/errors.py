@@ -56,7 +56,9 @@ def explain(func: Any, args: Any, kwargs: Any, why: str | None, error: Exception
 def refusal(op: str, arguments: Any, why: str | None) -> RuntimeError:
     x = next(filter(is_njt, tree_leaves(arguments)))
     why = why or f"it has no form for sequences that differ along dim {x._ragged_idx} (the ragged dim)"
-    error = RuntimeError(f"inductor_nt: cannot apply {op} to a jagged tensor of shape {x._size}: {why}. {_INSTEAD}.")
+    error = RuntimeError(
+        f"inductor_nt: cannot apply {op} to a jagged tensor of shape {x._size}: {why}. {_INSTEAD}."
+    )
     error.why = why  # type: ignore[attr-defined]
     return error
 
