@@ -23,8 +23,10 @@ def test_case_in_eager(name, device):
 @pytest.mark.quick("cpu", "cuda", "xpu", "mps")
 @pytest.mark.parametrize("name", BY_NAME)
 def test_case_compiled(name, target):
+    if BY_NAME[name].unpads and target.emulated:
+        pytest.skip("unpad compiles for the device of its tensors")
     compare.compiled(BY_NAME[name], target.device, target.compile)
-    assert all("attention" in op for op in target.fallbacks())
+    assert all(re.search("sort|require|cumsum.default", op) for op in target.fallbacks())
 
 
 @pytest.fixture
@@ -68,8 +70,10 @@ def test_the_padded_form_does_the_same_work(name):
     case = BY_NAME[name]
     inputs = [x.double() if x.is_floating_point() else x for x in case.inputs()]
     padded = case.padded(*SMALL.padded_inputs(inputs))
-    is_per_row = padded.shape[:2] == (SMALL.size, SMALL.longest)
-    torch.testing.assert_close(SMALL.unpad(padded) if is_per_row else padded, case.reference(*inputs))
+    if padded.dim() > 2:  # It has a row for each row, give or take a few.
+        grown = padded.shape[1] - SMALL.longest
+        padded = SMALL._replace(lengths=[max(length + grown, 0) for length in SMALL.lengths]).unpad(padded)
+    torch.testing.assert_close(padded, case.reference(*inputs))
 
 
 def test_speed_is_printed_for_what_passed(device, monkeypatch, capsys):

@@ -64,7 +64,12 @@ class Case(NamedTuple):
     reference: Callable[..., Tensor]  # (*inputs), with floats widened to float64.
     padded: Callable[..., Tensor] | None = None  # The same in dense ops, for comparing speed.
     dynamic: bool = False
+    unpads: bool = False  # The program is a padded model, and `unpad` stands in for ``torch.compile``.
     batch: Batch = Batch((), 0, torch.float32)  # `cases` fills it in.
+
+
+def njt(values: Tensor, offsets: Tensor) -> Any:
+    return torch.nested.nested_tensor_from_jagged(values, offsets)
 
 
 # An empty sequence, a single row, and one that spans several tiles.

@@ -10,11 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
-from .batch import SMALL, Batch, Case, Inputs
+from . import ragged
+from .batch import SMALL, Batch, Case, Inputs, njt
 
-
-def _njt(values: Tensor, offsets: Tensor) -> Any:
-    return torch.nested.nested_tensor_from_jagged(values, offsets)
+_WINDOW = 40
 
 
 def _conversions(batch: Batch) -> Iterator[Case]:
@@ -24,7 +23,7 @@ def _conversions(batch: Batch) -> Iterator[Case]:
         return Case(
             name,
             inputs,
-            lambda offsets, values: _njt(values, offsets).to_padded_tensor(value, shape),
+            lambda offsets, values: njt(values, offsets).to_padded_tensor(value, shape),
             lambda values: batch.pad(values, value),
         )
 
@@ -39,51 +38,11 @@ def _conversions(batch: Batch) -> Iterator[Case]:
     )
 
 
-def _folds(batch: Batch) -> Iterator[Case]:
-    rows, lowest = batch.floats(batch.rows), torch.finfo(batch.dtype).min
-
-    def amax(x: Tensor) -> Tensor:
-        return x.amax(0) if len(x) else x.new_full(x.shape[1:], lowest)
-
-    yield Case(
-        "sum of a product, dynamic shapes",
-        batch.floats(batch.rows, batch.rows),
-        lambda offsets, x, y: _njt(x * y, offsets).sum(1),
-        lambda x, y: torch.stack(batch.each(lambda each: each.sum(0), x * y)),
-        lambda mask, x, y: (x * y * mask).sum(1),
-        dynamic=True,
-    )
-    yield Case(
-        "amax",
-        rows,
-        lambda offsets, x: _njt(x, offsets).amax(1),
-        lambda x: torch.stack(batch.each(amax, x)),
-        lambda mask, x: x.masked_fill(~mask, lowest).amax(1),
-    )
-    yield Case(
-        "softmax",
-        rows,
-        lambda offsets, x: _njt(x, offsets).softmax(1).values(),
-        lambda x: torch.cat(batch.each(lambda each: each.softmax(0), x)),
-        lambda mask, x: x.masked_fill(~mask, lowest).softmax(1),
-    )
-
-
-def _scans(batch: Batch) -> Iterator[Case]:
-    yield Case(
-        "cumsum",
-        batch.floats(batch.rows),
-        lambda offsets, x: _njt(x, offsets).cumsum(1).values(),
-        lambda x: torch.cat(batch.each(lambda each: each.cumsum(0), x)),
-        lambda mask, x: x.cumsum(1),
-    )
-
-
 def _products(batch: Batch) -> Iterator[Case]:
     yield Case(
         "matmul",  # Its gradient is the contraction over the ragged dim.
         batch.floats(batch.rows, (batch.size, batch.width, batch.width * 3 // 2)),
-        lambda offsets, x, dense: torch.bmm(_njt(x, offsets), dense).values(),
+        lambda offsets, x, dense: torch.bmm(njt(x, offsets), dense).values(),
         lambda x, dense: torch.cat([each @ matrix for each, matrix in zip(x.split(batch.lengths), dense)]),
         lambda mask, x, dense: x @ dense,
     )
@@ -94,12 +53,33 @@ def _attention(batch: Batch) -> Iterator[Case]:
         query, key, value = (x.transpose(-3, -2) for x in inputs)
         return F.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(-3, -2)
 
+    def biased(offsets: Tensor, query: Tensor, key: Tensor, value: Tensor, table: Tensor) -> Tensor:
+        def add_bias(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+            return score + table[(q_idx - kv_idx).clamp(0, _WINDOW)]
+
+        return ops.attention(query, key, value, offsets, score_mod=add_bias, window=(_WINDOW, 0))
+
+    def biased_dense(*inputs: Tensor) -> Tensor:
+        query, key, value, table = *(x.transpose(-3, -2) for x in inputs[:3]), inputs[3]
+        places = torch.arange(query.shape[-2], device=query.device)
+        back = places[:, None] - places
+        bias = table[back.clamp(0, _WINDOW)].masked_fill((back < 0) | (back > _WINDOW), -torch.inf)
+        return F.scaled_dot_product_attention(query, key, value, bias).transpose(-3, -2)
+
+    heads = [(batch.total, 2, batch.width)] * 3
     yield Case(
         "causal attention",
-        batch.floats(*[(batch.total, 2, batch.width)] * 3),
-        lambda offsets, *inputs: causal(*(_njt(x, offsets) for x in inputs)).values(),
+        batch.floats(*heads),
+        lambda offsets, *inputs: causal(*(njt(x, offsets) for x in inputs)).values(),
         lambda *inputs: torch.cat(batch.each(causal, *inputs)),
         lambda mask, *inputs: causal(*inputs),
+    )
+    yield Case(
+        "window attention, learned bias",
+        batch.floats(*heads, (_WINDOW + 1,)),
+        biased,
+        lambda *inputs: torch.cat(batch.each(lambda *each: biased_dense(*each, inputs[3]), *inputs[:3])),
+        lambda mask, *inputs: biased_dense(*inputs),
     )
 
 
@@ -131,14 +111,32 @@ def _scatters(batch: Batch) -> Iterator[Case]:
     yield Case("casting scatter", inputs, lambda offsets, *given: scatter(*given), scatter)
 
 
+def _unpad(batch: Batch) -> Iterator[Case]:
+    def inputs() -> list[Tensor]:
+        floats = batch.floats((batch.size, batch.longest, batch.width), (batch.width, batch.width))()
+        return [*floats, batch.pad(torch.ones(batch.total, dtype=torch.bool))]
+
+    def layer(x: Tensor, weight: Tensor, seen: Tensor | None = None) -> Tensor:
+        hidden = F.linear(x, weight / batch.width).tanh().unsqueeze(-3)
+        return F.scaled_dot_product_attention(hidden, hidden, hidden, seen).squeeze(-3)
+
+    def model(offsets: Tensor, x: Tensor, weight: Tensor, attention_mask: Tensor) -> Tensor:
+        return (layer(x, weight, attention_mask[:, None, None]) * attention_mask[..., None]).sum(1)
+
+    def reference(x: Tensor, weight: Tensor, attention_mask: Tensor) -> Tensor:
+        return torch.stack(batch.each(lambda each: layer(each, weight).sum(0), batch.unpad(x)))
+
+    yield Case("unpad of a padded layer", inputs, model, reference, model, unpads=True)
+
+
 _FAMILIES: tuple[Callable[[Batch], Iterator[Case]], ...] = (
     _conversions,
-    _folds,
-    _scans,
+    *ragged.FAMILIES,
     _products,
     _attention,
     _plain,
     _scatters,
+    _unpad,
 )
 
 

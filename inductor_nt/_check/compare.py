@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._plugin.decisions import Decision, log
+from .._unpad.api import unpad
 from .batch import Case
 
 # Against float64, for sums of a few hundred terms of size 1. Integers and bool must be exact.
@@ -18,12 +20,13 @@ _TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 
 def eager(case: Case, device: torch.device) -> None:
-    _compare(case, case.program, device)
+    _compare(case, unpad(case.program, backend="eager") if case.unpads else case.program, device)
 
 
 def compiled(case: Case, device: torch.device, compile: Callable[..., Any] = torch.compile) -> None:
     """Also fails if an op was left to its eager implementation, which would be right and prove nothing."""
     # A cached graph would skip the lowerings.
+    compile = unpad if case.unpads else compile
     program = compile(case.program, fullgraph=True, dynamic=case.dynamic, options={"fx_graph_cache": False})
     with _decisions() as decisions:
         _compare(case, program, device)
@@ -37,7 +40,9 @@ def _compare(case: Case, program: Callable[..., Tensor], device: torch.device) -
     inputs = case.inputs()
     here = [_leaf(tensor, device, tensor.dtype) for tensor in inputs]
     exact = [_leaf(tensor, "cpu", torch.float64 if tensor.is_floating_point() else None) for tensor in inputs]
-    actual, expected = program(case.batch.offsets().to(device), *here), case.reference(*exact)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "inductor_nt.unpad")  # A call that runs padded would be right too.
+        actual, expected = program(case.batch.offsets().to(device), *here), case.reference(*exact)
     _require_close("the result", actual, expected, inputs[0].dtype)
     if expected.requires_grad:
         grad = torch.randn(expected.shape).to(actual.dtype)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._unpad.api import unpad
 from .batch import Batch, Case
 
 _CALLS, _ROUNDS = 8, 5
@@ -51,7 +52,7 @@ def measure(case: Case, device: torch.device) -> Times:
     torch.compiler.reset()
     inputs = case.inputs()
     given = [x.to(device) for x in (case.batch.offsets(), *inputs)]
-    program = torch.compile(case.program, fullgraph=True, dynamic=False)
+    program = (unpad if case.unpads else torch.compile)(case.program, fullgraph=True, dynamic=False)
     ours = _time(program, given, device)
     words = sum(x.nbytes for x in (*given, program(*given))) // 8
     floor = _time(Tensor.copy_, torch.ones(2, words, device=device).unbind(), device)
