@@ -28,7 +28,7 @@ LIMITS = {
     "gfx942": Limits("amd", 64 * KB, 128 * KB),
     "pvc": Limits("intel", 128 * KB, 16 * KB),  # Max
     "bmg": Limits("intel", 128 * KB, 16 * KB),  # Arc B
-    "dg2": Limits("intel", 64 * KB, 8 * KB),  # Arc A
+    "dg2": Limits("intel", 64 * KB, 8 * KB, has_matrix_units=False),  # Arc A
 }
 
 

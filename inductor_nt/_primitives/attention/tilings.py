@@ -20,6 +20,7 @@ class Tiling(NamedTuple):
     SPLIT: bool = (
         True  # Whether steps that need no mask get a loop of their own, and those that it hides none.
     )
+    APART: bool = False  # Whether the gradients of keys and of values each get a loop, to spare registers.
 
 
 class Shape(NamedTuple):
@@ -107,8 +108,16 @@ def shared_bytes(kernel: str, shape: Shape, tiling: Tiling) -> int:
 
 
 def _for_registers(kernel: str, shape: Shape, tiling: Tiling, limits: Limits) -> Tiling:
-    """The tables are for warps of 32 KB of registers. Smaller ones share the same tile among more."""
-    return tiling._replace(WARPS=min(tiling.WARPS * max(32 * KB // limits.register_bytes, 1) ** 2, 32))
+    """The tables are for warps of 32 KB of registers. These changes spill the least in ``make devices``."""
+    if limits.register_bytes >= 32 * KB:
+        return tiling
+    if shape.itemsize > 2 or not limits.has_matrix_units:  # A thread then holds whole rows of both operands.
+        return tiling._replace(TILE=16, STEP=16, WARPS=16, STAGES=1, SPLIT=shape.has_mask)
+    if (
+        kernel == "backward_keys" and shape.width > 64
+    ):  # A warp's k, v and their gradients would fill 12 KB of 16.
+        return tiling._replace(TILE=min(tiling.TILE, 32), STEP=16, WARPS=16, STAGES=1, APART=True)
+    return tiling._replace(WARPS=16)
 
 
 def precision(dtype: torch.dtype, limits: Limits) -> str:

@@ -1,12 +1,17 @@
-"""The kernels of both products. Operands get one dim of heads. The Triton blocks were tuned on an H100."""
+"""The kernels of both products. Operands get one dim of heads.
+
+The Triton blocks were tuned on an H100. Those for smaller registers are the largest that `make devices` builds
+without spills.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from ..._kernels import limits
 from ..._kernels.launch import Blocks, Buffer, Decline, Kernel, Launcher, Operand, Output, Plan
 from ..._layout.dtypes import HALF_OR_SINGLE, accumulator
 from ..._layout.sequences import Sequences, Size
@@ -16,6 +21,28 @@ from ..._layout.tiles import block, ceil_div, slots, tiles
 def _with_heads(operand: Operand, matrix_dims: int) -> Operand:
     first, *rest = operand.size
     return operand.stored([first, math.prod(rest[:-matrix_dims]), *rest[-matrix_dims:]])
+
+
+class _Largest(NamedTuple):
+    """A program computes up to 64 x `columns` results, `step` terms at a time."""
+
+    columns: int
+    step: int
+    warps: int
+
+
+# The registers of a warp, in KB -> blocks for a product on matrix units, and for one without them.
+_LARGEST = {
+    32: (_Largest(128, 64, 4), _Largest(64, 32, 4)),
+    16: (_Largest(128, 64, 16), _Largest(64, 16, 16)),
+    8: (_Largest(16, 16, 16), _Largest(16, 16, 16)),
+}
+
+
+def _largest(sequences: Sequences, dtype: torch.dtype) -> _Largest:
+    device = limits.limits_of(sequences.device)
+    on_matrix_units, without = _LARGEST[min(device.register_bytes // limits.KB, max(_LARGEST))]
+    return on_matrix_units if dtype.itemsize == 2 and device.has_matrix_units else without
 
 
 def _triton_constants(
@@ -49,13 +76,13 @@ def _matmul(launch: Launcher, sequences: Sequences, values: Operand, dense: Oper
         kernel.constants = _metal_constants(values.dtype, sequences.mean_length, columns)
         down, across = kernel.constants["DOWN"], kernel.constants["ACROSS"]
     else:
-        half = values.dtype.itemsize == 2
-        step = block(depth, 16, 64 if half else 32)
+        largest = _largest(sequences, values.dtype)
+        step = block(depth, 16, largest.step)
         blocks = {
             "ROWS": block(sequences.mean_length, 16, 64),
-            "COLUMNS": block(columns, 16, 128 if half else 64),
+            "COLUMNS": block(columns, 16, largest.columns),
             "DEPTH": step,
-            "WARPS": 4,
+            "WARPS": largest.warps,
             "STAGES": 3 if depth > 2 * step else 2,
         }
         kernel.constants = _triton_constants(launch, sequences, values.dtype, blocks)
@@ -80,14 +107,14 @@ def _contract_gpu(launch: Launcher, sequences: Sequences, left: Operand, right: 
         constants = _metal_constants(left.dtype, rows, columns, **tiling)
         down, across = constants["DOWN"], constants["ACROSS"]
     else:
-        half = left.dtype.itemsize == 2
+        largest = _largest(sequences, left.dtype)
         blocks = {
-            "ROWS": block(sequences.mean_length, 16, 64 if half else 32),
+            "ROWS": block(sequences.mean_length, 16, largest.step),
             "DEPTH": block(rows, 16, 64),
-            "COLUMNS": block(columns, 16, 128 if half else 64),
+            "COLUMNS": block(columns, 16, largest.columns),
         }
         constants = _triton_constants(
-            launch, sequences, left.dtype, {**blocks, **tiling, "WARPS": 4, "STAGES": 3}
+            launch, sequences, left.dtype, {**blocks, **tiling, "WARPS": largest.warps, "STAGES": 3}
         )
         down, across = constants["DEPTH"], constants["COLUMNS"]
     (_, heads, depth), width = left.size, right.size[2]

@@ -1,0 +1,51 @@
+"""The tilings of GPUs with less memory or fewer registers than an H100. `make devices` builds them; here they run."""
+
+import pytest
+import torch
+
+from inductor_nt._check import compare
+from inductor_nt._check.batch import Batch
+from inductor_nt._check.cases import cases
+from inductor_nt._kernels import limits
+from inductor_nt._kernels.limits import LIMITS
+
+pytestmark = pytest.mark.targets("xpu")  # Whose emulation builds nothing.
+
+
+def on(monkeypatch, device, name, width, dtype=torch.float16):
+    monkeypatch.setattr(limits, "limits_of", lambda _: LIMITS[device])
+    monkeypatch.setitem(compare._TOLERANCE, torch.float16, 2e-2)
+    return cases(Batch((70, 0, 37, 45), width, dtype))[name]
+
+
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [
+        ("bmg", "causal attention"),
+        pytest.param("bmg", "window attention, learned bias", marks=pytest.mark.full),
+        pytest.param("dg2", "causal attention", marks=pytest.mark.full),
+        pytest.param("dg2", "matmul", marks=pytest.mark.full),
+        pytest.param("sm_75", "matmul", marks=pytest.mark.full),
+    ],
+)
+def test_smaller_tilings_are_right(device, name, target, monkeypatch):
+    compare.compiled(on(monkeypatch, device, name, 72), target.device, target.compile)
+
+
+def test_heads_that_fit_only_the_forward_pass_take_another_path(target, monkeypatch):
+    case = on(monkeypatch, "sm_75", "causal attention", 256, torch.float32)
+    with pytest.raises(
+        AssertionError, match="heads 256 wide do not fit 64 KB"
+    ):  # Raised once results are right.
+        compare.compiled(case, target.device, target.compile)
+    assert not any("tl.dot" in kernel for kernel in target.kernels())
+
+
+@pytest.mark.parametrize(
+    ("capability", "row"),
+    [((7, 0), "sm_75"), ((8, 0), "sm_80"), ((8, 9), "sm_86"), ((10, 3), "sm_100"), ((12, 1), "sm_120")],
+)
+def test_a_gpu_gets_limits_that_it_has(capability, row, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.version, "hip", None)
+    assert limits._nearest.__wrapped__(torch.device("cuda")) == row
