@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
 
-.PHONY: example test test-all lint bench
+.PHONY: example test test-all lint bench devices
 
 example: $(VENV)/.base
 	$(BIN)/python examples/transformer.py $(ARGS)
@@ -27,6 +27,14 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# Builds the kernels for Intel's, NVIDIA's and AMD's GPUs, with no GPU.
+devices: $(VENV)/.intel
+	$(BIN)/python -m devices --intel $(VENV)/intel $(ARGS)
+
+$(VENV)/.intel: devices/install.sh $(VENV)/.dev
+	devices/install.sh $(BIN)/python $(VENV)/intel
+	touch $@
+
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==$(TORCH) numpy
@@ -34,7 +42,10 @@ $(VENV)/.base: pyproject.toml
 	touch $@
 
 # CUDA builds of torch bring their own Triton. The tests need one on CPU builds too, and FBGEMM where it fits.
-WITH_2.13.0 := "triton==3.7.*" fbgemm-gpu-cpu==1.8.0
+WITH_2.13.0 := "triton==3.7.*" fbgemm-gpu-cpu==1.8.0 torchmetrics==1.0.3 tensordict pyre-extensions
+# torchrec asks for FBGEMM's CUDA build, which would replace that one. Its other dependencies are listed above.
+ALONE_2.13.0 := torchrec==1.8.0
 $(VENV)/.dev: $(VENV)/.base
-	$(BIN)/pip install --quiet --editable ".[test,lint,bench]" torch==$(TORCH) $(WITH_$(TORCH))
+	$(BIN)/pip install --quiet --editable ".[test,lint,bench]" torch==$(TORCH) torch_geometric $(WITH_$(TORCH))
+	$(if $(ALONE_$(TORCH)),$(BIN)/pip install --quiet --no-deps $(ALONE_$(TORCH)))
 	touch $@

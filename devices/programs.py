@@ -1,0 +1,46 @@
+"""What is built: the cases of ``python -m inductor_nt check``, and those with matrix products at real sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from inductor_nt._check.batch import SMALL, Case
+from inductor_nt._check.cases import cases
+
+# Blocks follow the width and the dtype, so each of these is tiled in its own way.
+_SIZES = {
+    "matmul": [(64, torch.float16), (128, torch.bfloat16), (128, torch.float32)],
+    "causal attention": [
+        (64, torch.float16),
+        (128, torch.bfloat16),
+        (512, torch.float16),
+        (256, torch.float32),
+    ],
+    "softmax": [(128, torch.float16)],
+}
+# These have kernels that only eager mode launches.
+_EAGER = ("pad floats", "diff")
+
+
+class Program(NamedTuple):
+    name: str
+    case: Case
+    eager: bool = False
+
+    @property
+    def is_narrow_half(self) -> bool:
+        return self.case.batch.dtype.itemsize == 2 and self.case.batch.width <= 128
+
+
+def programs() -> Iterator[Program]:
+    for name, case in cases().items():
+        if not case.unpads:  # It launches the kernels of the others.
+            yield Program(name, case)
+        for width, dtype in _SIZES.get(name, ()):
+            sized = cases(SMALL._replace(width=width, dtype=dtype))[name]
+            yield Program(f"{name}, {width} x {str(dtype).removeprefix('torch.')}", sized)
+        if name in _EAGER:
+            yield Program(f"{name}, eager", case, eager=True)
