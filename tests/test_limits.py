@@ -12,14 +12,14 @@ from inductor_nt._kernels.limits import LIMITS
 pytestmark = pytest.mark.targets("xpu")  # Whose emulation builds nothing.
 
 
-def on(monkeypatch, device, name, width, dtype=torch.float16):
-    monkeypatch.setattr(limits, "limits_of", lambda _: LIMITS[device])
+def on(monkeypatch, gpu, name, width, dtype=torch.float16):
+    monkeypatch.setattr(limits, "limits_of", lambda _: LIMITS[gpu])
     monkeypatch.setitem(compare._TOLERANCE, torch.float16, 2e-2)
     return cases(Batch((70, 0, 37, 45), width, dtype))[name]
 
 
 @pytest.mark.parametrize(
-    ("device", "name"),
+    ("gpu", "name"),
     [
         ("bmg", "causal attention"),
         pytest.param("bmg", "window attention, learned bias", marks=pytest.mark.full),
@@ -28,8 +28,8 @@ def on(monkeypatch, device, name, width, dtype=torch.float16):
         pytest.param("sm_75", "matmul", marks=pytest.mark.full),
     ],
 )
-def test_smaller_tilings_are_right(device, name, target, monkeypatch):
-    compare.compiled(on(monkeypatch, device, name, 72), target.device, target.compile)
+def test_smaller_tilings_are_right(gpu, name, target, monkeypatch):
+    compare.compiled(on(monkeypatch, gpu, name, 72), target.device, target.compile)
 
 
 def test_heads_that_fit_only_the_forward_pass_take_another_path(target, monkeypatch):

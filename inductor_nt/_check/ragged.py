@@ -113,6 +113,38 @@ def _scans(batch: Batch) -> Iterator[Case]:
         lambda x: torch.cat(batch.each(lambda each: each.cumsum(0), x)),
         lambda mask, x: x.cumsum(1),
     )
+    yield Case(
+        "logcumsumexp",
+        batch.floats(batch.rows),
+        lambda offsets, x: ops.logcumsumexp(x, offsets),
+        lambda x: torch.cat(batch.each(lambda each: each.logcumsumexp(0), x)),
+        lambda mask, x: x.logcumsumexp(1),
+    )
 
 
-FAMILIES = (_folds, _chains, _moves, _scans)
+def _order(batch: Batch) -> Iterator[Case]:
+    yield Case(
+        "sort",
+        batch.floats((batch.total, 1)),
+        lambda offsets, x: ops.sort(x, offsets)[0],
+        lambda x: torch.cat(batch.each(lambda each: each.sort(dim=0, stable=True)[0], x)),
+        lambda mask, x: x.masked_fill(~mask, torch.inf).sort(1)[0],
+    )
+
+
+def _windows(batch: Batch) -> Iterator[Case]:
+    longer, width = batch.total + 2 * batch.size, batch.width
+
+    def convolve(x: Tensor, weight: Tensor) -> Tensor:
+        return F.conv1d(F.pad(x.mT, (2, 2)), weight, groups=width).mT
+
+    yield Case(
+        "depthwise conv1d",
+        batch.floats(batch.rows, (width, 1, 3)),
+        lambda offsets, x, weight: ops.conv1d(x, offsets, weight, padding=2, groups=width, total=longer)[0],
+        lambda x, weight: torch.cat(batch.each(lambda each: convolve(each, weight), x)),
+        lambda mask, x, weight: convolve(x, weight),
+    )
+
+
+FAMILIES = (_folds, _chains, _moves, _scans, _order, _windows)
