@@ -8,5 +8,6 @@ FILES = {
     "flops": "torch.utils.flop_counter",
     "fbgemm": "fbgemm_gpu",
     "ddp": "torch._dynamo.backends.distributed",
+    "export": "torch.export._trace",
     "tracing": "torch._functorch.aot_autograd",
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 from torch.nested._internal.ops import JAGGED_OPS_TABLE
 
-from .._njt import copies, creation, dispatch, metadata, ragged_size
+from .._njt import copies, creation, dispatch, metadata, ragged_size, selection
 from .._plugin.changes import add, replace, set_items, wrap
 from .._plugin.patches import Patch
 
@@ -73,6 +73,16 @@ FEATURES = {
             f"{_TENSOR}.jagged_from_tensor_and_lengths",
             wrap(creation.narrow),
             "Stock branches on the data, which cannot be traced and loses the holes of some batches.",
+        ),
+        Patch(
+            f"{_TENSOR}.jagged_from_tensor_and_lengths", wrap(selection.nested_narrow), "Stock takes no NJT."
+        ),
+    ],
+    "torch.nested.masked_select": [
+        Patch(
+            "torch.nested.masked_select",
+            wrap(selection.nested_masked_select),
+            "Stock takes no NJT, and cannot be traced.",
         )
     ],
 }

@@ -11,8 +11,12 @@ import torch.nested._internal.ops  # noqa: F401  First, because importing it ins
 
 # Importing one of these registers its overrides and rules.
 _FAMILIES = [
+    "assignment",
     "attention",
     "backward",
+    "batches",
+    "channel_norms",
+    "contraction",
     "conversions",
     "copies",
     "einsum",
@@ -21,11 +25,19 @@ _FAMILIES = [
     "layers",
     "losses",
     "matmul",
+    "merging",
     "metadata",
     "normalisations",
+    "order",
     "pointwise",
+    "recurrent",
     "reductions",
+    "selection",
     "shapes",
+    "shifts",
+    "summaries",
+    "windows",
+    "last_resort",  # Last, because overrides are asked in this order.
 ]
 
 for _family in _FAMILIES:

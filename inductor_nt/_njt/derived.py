@@ -24,15 +24,19 @@ from .jagged import is_njt
 _RECIPES = WeakIdKeyDictionary()
 
 
-def name_offsets(offsets: Tensor, *recipe: Any) -> None:
-    """`recipe`, of NJTs, sizes and strings, must determine the lengths. The offsets must start at 0."""
+def name_offsets(offsets: Tensor, *recipe: Any, is_settled: bool = True) -> None:
+    """`recipe`, of NJTs, sizes and strings, must determine the layout.
+
+    Where a mask or an index has a say too, it is not `is_settled`. Its name then serves only AOTAutograd's passes.
+    """
     text = repr([_number(part) if is_njt(part) else str(part) for part in recipe])
     number = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest(), "big")
     offsets = mb_unwrap_functional_tensor(offsets)
     if isinstance(offsets, FakeTensor):
         offsets.nested_int_memo = offsets.fake_mode.create_symbolic_nested_int(nt_tensor_id=number)
-        _RECIPES[offsets] = tuple(origin(part) if is_njt(part) else str(part) for part in recipe)
-    else:
+        if is_settled:
+            _RECIPES[offsets] = tuple(origin(part) if is_njt(part) else str(part) for part in recipe)
+    elif is_settled:
         _tensor_symint_registry[offsets] = torch.SymInt(NestedIntNode(number, 1))
 
 

@@ -161,7 +161,7 @@ def on_feature_dims(row: Row, func: Callable[..., Any], *args: Any, **kwargs: An
     like = next(filter(is_njt, operands), None)
     if like is None:
         return NotImplemented
-    dims = _wrapped(like, row.dims(args, kwargs))
+    dims = wrapped_dims(like, row.dims(args, kwargs))
     if 0 in dims or like._ragged_idx in dims:
         decline(name_of(func), along(like, dims))
     in_place = func.__name__.endswith("_")
@@ -195,7 +195,7 @@ def on_feature_dims(row: Row, func: Callable[..., Any], *args: Any, **kwargs: An
     )
 
 
-def _wrapped(x: Tensor, dims: Any) -> list[int]:
+def wrapped_dims(x: Tensor, dims: Any) -> list[int]:
     if dims is None or isinstance(dims, bool):  # The latter in var(x, unbiased).
         return list(range(x.dim()))
     return [wrap_dim(x, dim) for dim in (dims if isinstance(dims, Sequence) else [dims])]

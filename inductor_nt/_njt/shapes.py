@@ -31,7 +31,7 @@ def _feature_dims(op: str, input: Any, dims: Sequence[int]) -> list[int]:
     return dims
 
 
-def _sizes(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def given_shape(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """For ``x.view(2, 3)`` as well as ``x.view((2, 3))`` and ``x.view(size=(2, 3))``."""
     given = (*args, *(kwargs[name] for name in ("size", "shape", "dims", "dtype") if name in kwargs))[
         : len(args) or 1
@@ -110,7 +110,7 @@ def diag_embed(input: Any, offset: int = 0, dim1: int = -2, dim2: int = -1) -> T
 
 @overrides("view", "reshape", with_func=True)
 def reshape(func: Callable[..., Tensor], input: Any, *args: Any, **kwargs: Any) -> Tensor:
-    shape = _sizes(args, kwargs)
+    shape = given_shape(args, kwargs)
     if not is_njt(input):
         return NotImplemented
     if isinstance(shape, torch.dtype):
@@ -159,7 +159,7 @@ def _reshape_as(func: Callable[..., Tensor], input: Tensor, other: Tensor) -> Te
 def expand(input: Any, *args: Any, **kwargs: Any) -> Tensor:
     if not is_njt(input):
         return NotImplemented
-    shape = list(_sizes(args, kwargs))
+    shape = list(given_shape(args, kwargs))
     if len(shape) != input.dim() or any(
         shape[d] != -1 and shape[d] != input._size[d] for d in (0, input._ragged_idx)
     ):
@@ -181,7 +181,7 @@ def expand_as(input: Tensor, other: Any) -> Tensor:
 def _new(func: Callable[..., Tensor], input: Any, *args: Any, **options: Any) -> Tensor:
     """A shape with the ragged size of `input` gives an NJT of its sequences, and any other a dense tensor."""
     args, fill = (args[:1], args[1:]) if func is Tensor.new_full else (args, ())
-    shape = _sizes(args, {"size": options.pop("size", None)})
+    shape = given_shape(args, {"size": options.pop("size", None)})
     options.pop("layout", None)
     values = input._values
     named = [at for at, size in enumerate(shape) if is_nested_int(size)]

@@ -136,7 +136,13 @@ def gather(
 def checked_rows(source: Source, ids: Tensor, position: Tensor, error: type[Exception]) -> Tensor:
     """`Source.rows`, where only an id of -1 may find none."""
     rows = source.rows(ids, position)
-    return require(rows, (rows >= 0) | (ids < 0), "index is out of bounds for the ragged dim", error, ids)
+    return require(
+        rows,
+        (rows >= 0) | (ids < 0),
+        "an index into the ragged dim is out of range for a sequence",
+        error,
+        ids,
+    )
 
 
 def gather_elements(values: Tensor, rows: Tensor) -> Tensor:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -67,12 +68,15 @@ class Window(NamedTuple):
     def keeps_lengths(self) -> bool:
         return self.stride == 1 and self.growth == 0
 
-    def count(self, sizes: Tensor) -> Tensor:
-        """How many windows fit. An empty sequence has none to pool."""
-        count = (sizes + (self.growth - 1 + (self.stride - 1) * self.ceil_mode)) // self.stride + 1
+    def count(
+        self, size: Any, low: Callable[..., Any] = torch.clamp_max, high: Callable[..., Any] = torch.clamp_min
+    ) -> Any:
+        """How many windows fit, for a tensor of lengths, or given `low` and `high` for one."""
+        count = (size + (self.growth - 1 + (self.stride - 1) * self.ceil_mode)) // self.stride + 1
         if self.ceil_mode:  # The last one must start before the padding at the end.
-            count = torch.minimum(count, (sizes + (self.before - 1)) // self.stride + 1)
-        return count.clamp(min=0) * (sizes > 0) if self.pools else count.clamp(min=0)
+            count = low(count, (size + (self.before - 1)) // self.stride + 1)
+        # An empty sequence has nothing to pool. No other has more windows than twice its length.
+        return high(low(count, 2 * size) if self.pools else count, 0)
 
     def target(self, values: Tensor, offsets: Tensor, lengths: Tensor | None, total: Total) -> Sequences:
         if self.keeps_lengths and (callable(total) or (total is None and lengths is None)):

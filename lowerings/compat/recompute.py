@@ -16,6 +16,7 @@ _CHEAP = (
     _primitives.broadcast,
     _primitives.from_padded,
     _primitives.to_padded,
+    _primitives.gather_rows,
     _primitives.repack,
     _primitives.row_ids,
 )

@@ -55,7 +55,7 @@ def fallbacks(source):
 
 def host_syncs(source):
     # `.item()` inside a kernel's arguments reads a Python float that never left the host.
-    waits = rf"^\w+ = \w+\.(item|tolist)\(\)|aten\.({_DATA_DEPENDENT})\.|\.synchronize\(\)"
+    waits = rf"^\w+ = (\w+|reinterpret_tensor\(.*\))\.(item|tolist)\(\)|aten\.({_DATA_DEPENDENT})\.|\.synchronize\(\)"
     lines = source.splitlines()
     called = dict.fromkeys(lines[call.lineno - 1].strip() for _, call in _calls(source))
     return [line for line in called if re.search(waits, line)]

@@ -323,8 +323,6 @@ def test_the_ragged_size_is_still_a_size():
 @pytest.mark.parametrize(
     "use, message",
     [
-        (lambda x: torch.fft.rfft(x, dim=1), r"fft\.rfft .* dim 1 \(the ragged dim\)"),
-        (lambda x: x.mT.mode(), r"mode .* dim 2 \(the ragged dim\)"),
         (lambda x: x.softmax(0), r"softmax .* dim 0 \(the batch dim\)"),
         (lambda x: x.sum(0), r"sum .* dim 0 \(the batch dim\)"),
         (lambda x: x.transpose(0, 2), r"transpose .* dim 0 \(the batch dim\)"),

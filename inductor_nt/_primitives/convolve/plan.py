@@ -81,8 +81,11 @@ def _convolve(
         ceil_div(values.width, constants["COLUMNS"]),
         constants,
         {"taps": taps},
-        {"source": source[0], "source_lengths": source[1] if len(source) > 1 else None},
-        {"chunks": chunks, "height": height if "weight" in other else ceil_div(sequences.total, chunks)},
+        buffers={"source": source[0], "source_lengths": source[1] if len(source) > 1 else None},
+        scalars={
+            "chunks": chunks,
+            "height": height if "weight" in other else ceil_div(sequences.total, chunks),
+        },
     )
     return launch(kernel)[0]
 

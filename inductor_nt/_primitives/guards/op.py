@@ -10,7 +10,12 @@ from ..._layout.checks import check_offsets, check_size
 from ..._layout.sequences import Sequences
 from ..library import define
 
-_ERRORS = {error.__name__: error for error in (IndexError, RuntimeError, ValueError)}
+
+class OutOfRange(IndexError, RuntimeError):
+    """Dense ops raise the first, and version 0.1.0 raised the second."""
+
+
+_ERRORS = {"IndexError": OutOfRange, "RuntimeError": RuntimeError, "ValueError": ValueError}
 
 
 def _lengths_fake(offsets: Tensor, lengths: Tensor | None, total: int) -> Tensor:
