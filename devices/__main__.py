@@ -59,16 +59,27 @@ def _fault(device: str, program: Program, built: Built) -> str | None:
     return built.error
 
 
+def _traits(spec: Spec) -> set[str]:
+    """A kernel is built if it has a new one of these. Matrix products strain the limits, so each counts as new."""
+    calls = set(re.findall(r"\b(?:tl|tl_math|libdevice|triton_helpers)\.\w+", spec.module))
+    return {spec.key} if "tl.dot" in calls else {spec.kind, *calls}
+
+
 def _check(device: str, chosen: list[Program], builder: Builder) -> list[str]:
     print(
         f"\n## {device}: {builder.version}\n\n| Program | Kernel | Local memory | Spills |\n|---|---|--:|--:|"
     )
     faults, seen = [], set()
     for program in chosen:
-        for spec in collect(program, device):
-            if spec.key in seen:
+        try:
+            specs = collect(program, device)
+        except Exception as error:  # The other programs still deserve their builds.
+            faults.append(f"{device}, {program.name}: {str(error).splitlines()[0]}")
+            continue
+        for spec in specs:
+            if seen >= (traits := _traits(spec)):
                 continue
-            seen.add(spec.key)
+            seen |= traits
             built = builder.build(spec)
             cells = ["", ""] if built.error else [f"{built.shared:,}", f"{built.spilled:,}"]
             if fault := _fault(device, program, built):

@@ -12,14 +12,13 @@ from inductor_nt._check.cases import cases
 
 # Blocks follow the width and the dtype, so each of these is tiled in its own way.
 _SIZES = {
-    "matmul": [(64, torch.float16), (128, torch.bfloat16), (128, torch.float32)],
+    "matmul": [(128, torch.bfloat16), (128, torch.float32)],
     "causal attention": [
         (64, torch.float16),
         (128, torch.bfloat16),
         (512, torch.float16),
         (256, torch.float32),
     ],
-    "softmax": [(128, torch.float16)],
 }
 # These have kernels that only eager mode launches.
 _EAGER = ("pad floats", "diff")

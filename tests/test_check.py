@@ -13,6 +13,11 @@ from inductor_nt._check.batch import SMALL
 from inductor_nt._check.cases import cases
 
 BY_NAME = cases()
+# `make test` has these kernels on every back end already.
+TESTED_ELSEWHERE = {
+    *("standardise", "argmax", "attention with one query", "diff", "logcumsumexp", "sort"),
+    *("depthwise conv1d", "window attention, learned bias"),
+}
 
 
 @pytest.mark.parametrize("name", BY_NAME)
@@ -21,7 +26,10 @@ def test_case_in_eager(name, device):
 
 
 @pytest.mark.quick("cpu", "cuda", "xpu", "mps")
-@pytest.mark.parametrize("name", BY_NAME)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.full] * (name in TESTED_ELSEWHERE)) for name in BY_NAME],
+)
 def test_case_compiled(name, target):
     if BY_NAME[name].unpads and target.emulated:
         pytest.skip("unpad compiles for the device of its tensors")

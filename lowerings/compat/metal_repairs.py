@@ -15,7 +15,7 @@ from inductor_nt._plugin.changes import wrap
 from inductor_nt._plugin.patches import Patch
 
 from ..ir.builder import Value
-from ._shared import is_lowering_our_op, read_by
+from ._shared import is_lowering_our_op, is_our_op, read_by
 
 _MOST_ARGUMENTS = 30  # Of Metal's 31, one is for errors.
 _DERIVED_SIZES = 5  # With dynamic shapes: a kernel's extents, and divisors that the host computes.
@@ -30,7 +30,8 @@ def _with_operands_that_fit(
     stock: Callable[..., Any], graph: Any, target: Any, args: Any, kwargs: Any
 ) -> Any:
     """An op inlines its operands. While they read more than a kernel takes, the widest gets a buffer of its own."""
-    if "mps" in graph.device_types:
+    is_our_write = is_our_op(target) and target._schema.is_mutable  # It shares its sources among kernels.
+    if "mps" in graph.device_types and not is_our_write:
         operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, ir.TensorBox)]
         operands = [x for x in operands if ir.get_device_type(x) == "mps"]
         for widest in sorted(operands, key=lambda x: -len(x.get_read_names())):
