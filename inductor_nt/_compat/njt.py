@@ -18,7 +18,7 @@ FEATURES = {
     "NJT ops": [
         Patch(
             f"{_OPS}.jagged_torch_function",
-            wrap(dispatch.call),
+            replace(dispatch.in_front_of),
             "Stock lacks most ops, pads for others, and knows nothing of unused rows.",
             reads=[
                 f"{_NJT}: _values _offsets _lengths _size _strides _ragged_idx _metadata_cache",

@@ -98,8 +98,13 @@ def overrides_of(func: Any) -> list[Override]:
     return listed or [rule for finder in _FINDERS if (rule := finder(func))]
 
 
-def call(stock: Callable[..., Any], func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Run a torch function that has an NJT among its arguments. `stock` is stock's ``jagged_torch_function``."""
+def in_front_of(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """`stock` is stock's ``jagged_torch_function``."""
+    return lambda func, /, *args, **kwargs: call(stock, func, args, kwargs)
+
+
+def call(stock: Callable[..., Any], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a torch function that has an NJT among its arguments."""
     declined = None
     if kwargs.get("out") is None:
         named = {_NUMPY_NAMES.get(key, key): value for key, value in kwargs.items() if key != "out"}

@@ -52,8 +52,15 @@ class Call(NamedTuple):
     ragged_dim: int
 
     def run(self, arguments, tensors):
-        given = {id(old): new for old, new in zip(self.varying, tensors)}
-        args, kwargs = tree_map(lambda leaf: given.get(id(leaf), leaf), arguments)
+        def swapped(leaf):
+            found = [
+                new
+                for old, new in zip(self.varying, tensors)
+                if isinstance(leaf, torch.Tensor) and leaf is old
+            ]
+            return found[0] if found else leaf
+
+        args, kwargs = tree_map(swapped, arguments)
         return [leaf for leaf in tree_leaves(self.fn(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
 
     def rows(self):

@@ -283,7 +283,7 @@ ROWS = [
     ),
     *family(
         "Pointwise",
-        ("F.leaky_relu", lambda t: F.leaky_relu(t.x) + F.hardswish(t.y)),
+        ("F.leaky_relu", lambda t: F.leaky_relu(t.x) + F.mish(t.y)),
         ("x * weight", lambda t: t.x.softmax(t.j).log() * t.gain.sum().view(1)),
         ("mul_", lambda t: (t.x * 2).mul_(t.q).addcmul_(t.y, t.gain.sum().view(1)).relu_()),
         rank=None,
