@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 from torch.fx import Graph
 
-from inductor_nt._plugin.changes import append, set_items
+from inductor_nt._plugin.changes import set_items, wrap
 from inductor_nt._plugin.patches import Patch
 
 from ..chains.folds import FOLD_OPS, fuse_folds
@@ -16,14 +16,12 @@ from ..chains.recipe import chain
 from ._shared import LOWERING_TABLE, read_by
 
 
-class _ChainPass:
-    """Pooling goes first, because a chain of folds would take its softmax or its sum."""
-
-    def apply(self, graph: Any) -> int:
-        graph = graph if isinstance(graph, Graph) else graph.graph
-        if not any(graph.find_nodes(op="call_function", target=op) for op in FOLD_OPS):
-            return 0
-        return fuse_pooling(graph) + fuse_folds(graph)
+def _stock_then_chains(stock: Callable[..., None], graph: Graph) -> None:
+    """This runs once the user's own passes have seen the ops. Pooling goes first, or a chain would take its sum."""
+    stock(graph)
+    if any(graph.find_nodes(op="call_function", target=op) for op in FOLD_OPS):
+        fuse_pooling(graph)
+        fuse_folds(graph)
 
 
 FEATURES = {
@@ -35,8 +33,8 @@ FEATURES = {
             reads=read_by("chains/*.py", "ir/*.py", "codegen/**/*.py"),
         ),
         Patch(
-            "torch._inductor.fx_passes.post_grad.pass_patterns",
-            append(_ChainPass()),
+            "torch._inductor.fx_passes.post_grad.move_constructors_to_gpu",
+            wrap(_stock_then_chains),
             "Folds that share a read, what is computed from them, and pooling by softmax weights become chains.",
             reads=["torch.fx.Node: _erased"],
         ),

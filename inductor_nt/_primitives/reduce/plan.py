@@ -103,7 +103,9 @@ def triton_blocks(sequences: Sequences, values: Operand, *folds: Fold) -> Blocks
     rows = min(256 * warps // columns, 256)
     # Wide rows give enough programs without cutting sequences finely.
     tile = max(512 if width >= 512 else 256, 8 * rows)
-    unroll, stages = (2, 3) if is_light and columns >= 16 and sequences.mean_length >= 64 else (4, 1)
+    # Loading ahead puts the count of a moments fold into a layout of its own, which doubles the work.
+    loads_ahead = all(fold.text in ("plain", "position") for fold in folds)
+    unroll, stages = (2, 3) if loads_ahead and columns >= 16 and sequences.mean_length >= 64 else (4, 1)
     if columns == 1:  # So little data that the longest tile sets the time. One pass takes all of it.
         unroll = tile // rows
     return {

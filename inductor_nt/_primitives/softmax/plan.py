@@ -29,10 +29,10 @@ def _cpp(launch: Launcher, sequences: Sequences, values: Operand, log: bool) -> 
 
 
 def _gradient(launch: Launcher, sequences: Sequences, grad: Operand, result: Operand, log: bool) -> Buffer:
-    operands = {"values": grad.as_matrix(), "given": result.as_matrix()}
-    member = Member("m0", FOLDS["sum"], result.dtype, ("values",) if log else ("values", "given"))
+    operands = {"values": grad.as_matrix(), "softmax": result.as_matrix()}
+    member = Member("m0", FOLDS["sum"], result.dtype, ("values",) if log else ("values", "softmax"))
     return _resident(
-        launch, sequences, "softmax/gradient", Chain([member], operands, {}), operands["given"], log
+        launch, sequences, "softmax/gradient", Chain([member], operands, {}), operands["softmax"], log
     )
 
 
