@@ -90,19 +90,18 @@ def with_causal(mask: Tensor | None, queries: Tensor, keys: Tensor, is_causal: b
 
 def judge(mask: Tensor, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Whether a kept query gives weight to a dropped key; and whether, among the kept, all or all earlier are seen."""
-    query, key = queries[:, None, :, None], keys[:, None, None, :]
-    if mask.dtype == torch.bool:
-        seen = unbiased = mask
-        leaks = (seen & query & ~key).any()
-    else:
-        seen, unbiased = ~(mask <= HIDDEN), mask == 0
-        # Where a mask is added to every score of a row, all keys share the weight.
-        leaks = (
-            query & ((seen & ~key).any(-1, keepdim=True) | ~(mask > VISIBLE).any(-1, keepdim=True))
-        ).any()
-    is_earlier = keys.cumsum(1)[:, None, None, :] <= queries.cumsum(1)[:, None, :, None]
-    is_full = ~(query & key & ~unbiased).any()
-    return leaks, is_full, ~(query & key & ((is_earlier & ~unbiased) | (~is_earlier & seen))).any()
+    key = keys[:, None, None, :]
+    seen, unbiased = (mask, mask) if mask.dtype == torch.bool else (~(mask <= HIDDEN), mask == 0)
+    leaks = (seen & ~key).any(-1)
+    if mask.dtype != torch.bool:  # Where a mask is added to every score of a row, all keys share the weight.
+        leaks = leaks | ~(mask > VISIBLE).any(-1)
+    key_ranks, query_ranks = keys.cumsum(1, dtype=torch.int32), queries.cumsum(1, dtype=torch.int32)
+    is_earlier = key_ranks[:, None, None, :] <= query_ranks[:, None, :, None]
+    not_full = (key & ~unbiased).any(-1)
+    not_causal = (key & ((is_earlier & ~unbiased) | (~is_earlier & seen))).any(-1)
+    # Row by row first, which a GPU does in one pass.
+    query = queries[:, None]
+    return (leaks & query).any(), ~(not_full & query).any(), ~(not_causal & query).any()
 
 
 def columns(keep: Tensor, offsets: Tensor, slots: Tensor) -> Tensor:

@@ -17,19 +17,30 @@ ARCHITECTURES = {name: head for head, names in HEADS.items() for name in names}
 # A size -> the names under which configs hold it.
 SMALL = {
     100: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input",
+    64: "mamba_d_ssm",
     48: "intermediate_size ffn_dim d_ff d_inner n_inner encoder_ffn_dim decoder_ffn_dim hidden_dim dff ffn_hidden_size "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp "
     "expert_ffn_hidden_size dense_intermediate_size",
     32: "hidden_size d_model n_embd emb_dim dim embedding_size word_embed_proj_dim pooler_hidden_size d_embed "
     "embedding_dim input_embedding_size output_embedding_size attention_hidden_size lru_width",
-    16: "kv_lora_rank q_lora_rank",
-    8: "head_dim d_kv d_head v_head_dim qk_nope_head_dim qk_rope_head_dim kv_channels",
+    16: "kv_lora_rank q_lora_rank mamba_d_state ssm_state_size state_size mamba_chunk_size chunk_size",
+    8: "mamba_n_heads mamba_num_heads mamba_d_head mamba_head_dim head_dim d_kv d_head v_head_dim qk_nope_head_dim qk_rope_head_dim kv_channels",
     4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads rotary_dim "
     "num_key_value_heads num_experts num_local_experts n_routed_experts moe_num_experts",
     2: "num_experts_per_tok moe_k moe_topk eos_token_id sep_token_id",
     1: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers "
     "num_encoder_layers n_group topk_group pad_token_id decoder_start_token_id",
     0: "bos_token_id cls_token_id",
+}
+
+OWN = {
+    "dots1": {"n_shared_experts": 1, "n_routed_experts": 4},
+    "gpt_neo": {"attention_types": [[["local"], 1]], "window_size": 4},
+    "jamba": {"num_hidden_layers": 2, "attn_layer_period": 2, "attn_layer_offset": 1},
+    "luke": {"entity_vocab_size": 10},
+    "recurrent_gemma": {"num_hidden_layers": 3},
+    "rwkv": {"num_hidden_layers": 2},
+    "xmod": {"default_language": "en_XX"},
 }
 
 
@@ -39,9 +50,10 @@ def tiny(name):
         raise ValueError("it is made of several models")
     own = default.to_dict()
     sizes = {key: size for size, keys in SMALL.items() for key in keys.split() if key in own}
+    sizes |= {"decoder_start_token_id": 1} if default.is_encoder_decoder else {}
     if kinds := list(dict.fromkeys(own.get("layer_types") or ())):
         sizes |= {"layer_types": kinds, "num_hidden_layers": len(kinds)}
-    config = hf.AutoConfig.for_model(name, **sizes)
+    config = hf.AutoConfig.for_model(name, **sizes | OWN.get(name, {}))
     auto = getattr(hf, f"AutoModel{ARCHITECTURES[name]}")
     with torch.device("meta"):
         if auto.from_config(config).num_parameters() > 2e7:
