@@ -6,10 +6,9 @@ import math
 
 import torch
 from torch._inductor import lowering
-from torch._inductor.virtualized import ops
+from torch._inductor.virtualized import V, ops
 
 from inductor_nt import _primitives
-from inductor_nt._kernels.launch import Decline
 
 from ..ir.builder import (
     Index,
@@ -110,8 +109,13 @@ def checked_lengths(offsets: Node, lengths: Node | None, total: Size) -> Node:
 
 
 def require(numbers: Node, holds: Node, sequences: Node | None, error: str, message: str) -> Node:
-    if numbers.get_device().type == "cpu":
-        raise Decline("on the CPU the check runs on its own, so that its error names the sequence")
+    # On the CPU the check runs on its own, so that its error names the sequence. A package has no Python for that.
+    if numbers.get_device().type == "cpu" and not V.graph.aot_mode:
+        call = lowering.fallback_handler(_primitives.require, add_to_fallback_set=False)
+        return call(numbers, holds, sequences, error, message)
+    message = (
+        f"inductor_nt: {message.removeprefix('inductor_nt: ')}"  # By which Metal's assertions are repaired.
+    )
     size = numbers.get_size()
     if is_empty(*size):
         return full(numbers, size, 0)
