@@ -135,15 +135,21 @@ def triton_constants(values: Operand, blocks: Blocks, max_tiles: int, bytes_read
     return {"SEQUENCES": 1, **blocks, "STAGES": stages, "MAX_TILES": max_tiles, "ACC_TYPE": wide}
 
 
-def _bytes_read(chain: Chain) -> int:
-    return max(sum(x.bytes_read for x in stage.values()) for stage in (chain.operands, chain.rows))
+def _chain_constants(chain: Chain, blocks: Blocks, max_tiles: int) -> dict[str, Any]:
+    bytes_read = max(sum(x.bytes_read for x in stage.values()) for stage in (chain.operands, chain.rows))
+    # With a large state, unrolling the rare loop over partial results would take more registers than any other.
+    is_small = len(chain.members) == 1 and chain.members[0].fold.text in ("plain", "weighted")
+    return {
+        "MERGED": blocks["UNROLL"] if is_small else 1,
+        **triton_constants(chain.values, blocks, max_tiles, bytes_read),
+    }
 
 
 def triton_resident(launch: Launcher, sequences: Sequences, chain: Chain) -> Kernel:
     """For a template that includes reduce/resident. The kernel before it has been launched."""
     blocks = launch.tuned(_resident_blocks(sequences, chain.values))
     # Each tile folds the partial results of its whole sequence, so there must not be many.
-    constants = triton_constants(chain.values, blocks, 1024, _bytes_read(chain))
+    constants = _chain_constants(chain, blocks, 1024)
     kernel = _kernel(launch, sequences, chain, _partials(launch, sequences, chain, constants, "all"))
     kernel.items, kernel.blocks = (
         tiles(sequences, blocks["TILE"]) + 1,
@@ -160,9 +166,7 @@ def _triton(launch: Launcher, sequences: Sequences, chain: Chain) -> list[Buffer
     # With narrow rows the longest sequence sets the time, so fewer share a program.
     per_pass = blocks["UNROLL"] if blocks["COLUMNS"] >= 16 else 1
     rows = block(math.ceil(sequences.mean_length / per_pass), 1, blocks["ROWS"])
-    return _fold(
-        launch, sequences, chain, triton_constants(chain.values, blocks, 4096, _bytes_read(chain)), rows
-    )
+    return _fold(launch, sequences, chain, _chain_constants(chain, blocks, 4096), rows)
 
 
 def metal_constants(values: Operand, max_tiles: int) -> dict[str, int]:
