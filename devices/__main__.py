@@ -17,7 +17,7 @@ from .collect import collect, unused_templates
 from .kernels import Built, Spec
 from .programs import Program, programs
 
-_DEVICES = ("pvc", "bmg", "dg2", "sm_75", "sm_86", "sm_90", "sm_100", "sm_120", "gfx942")
+_DEVICES = ("sm_75", "sm_86", "sm_90", "sm_100", "sm_120", "gfx942", "bmg", "pvc", "dg2")
 # Bytes that a kernel on 16-bit rows of up to 128 may spill.
 _MOST_SPILLED = {"pvc": 1024, "bmg": 1024}
 
@@ -98,16 +98,19 @@ def main() -> int:
     add("--programs", default=".*", help="a regex, such as 'matmul.*'")
     add("--cache", type=Path, default=Path(tempfile.gettempdir(), f"inductor_nt_devices_{os.getuid()}"))
     options = parser.parse_args()
-    devices = [device for device in _DEVICES if re.fullmatch(options.devices, device)]
-    chosen = [program for program in programs() if re.fullmatch(options.programs, program.name)]
-    if not devices or not chosen:
+    chosen = {
+        device: [program for program in programs(device) if re.fullmatch(options.programs, program.name)]
+        for device in _DEVICES
+        if re.fullmatch(options.devices, device)
+    }
+    if not any(chosen.values()):
         parser.error("nothing matches these patterns")
 
     faults = []
-    for device in devices:
+    for device in chosen:
         builder = Builder(device, options.intel, options.cache)
         with builder.process:
-            faults += _check(device, chosen, builder)
+            faults += _check(device, chosen[device], builder)
     if options.programs == ".*":
         faults += [f"no program uses {name}: add one to devices/programs.py" for name in unused_templates()]
     print(

@@ -9,17 +9,8 @@ import torch
 
 from inductor_nt._check.batch import SMALL, Case
 from inductor_nt._check.cases import cases
+from inductor_nt._kernels.limits import KB, LIMITS
 
-# Blocks follow the width and the dtype, so each of these is tiled in its own way.
-_SIZES = {
-    "matmul": [(128, torch.bfloat16), (128, torch.float32)],
-    "causal attention": [
-        (64, torch.float16),
-        (128, torch.bfloat16),
-        (512, torch.float16),
-        (256, torch.float32),
-    ],
-}
 # These have kernels that only eager mode launches.
 _EAGER = ("pad floats", "diff")
 
@@ -34,11 +25,22 @@ class Program(NamedTuple):
         return self.case.batch.dtype.itemsize == 2 and self.case.batch.width <= 128
 
 
-def programs() -> Iterator[Program]:
+def programs(device: str) -> Iterator[Program]:
+    # The longest rows of which attention's smallest tiling fits this device, in bytes.
+    widest = 512 if LIMITS[device].shared_bytes <= 64 * KB else 1024
+    sizes = {
+        "matmul": [(128, torch.bfloat16), (128, torch.float32)],
+        "causal attention": [
+            (64, torch.float16),
+            (128, torch.bfloat16),
+            (widest // 2, torch.float16),
+            (widest // 4, torch.float32),
+        ],
+    }
     for name, case in cases().items():
         if not case.unpads:  # It launches the kernels of the others.
             yield Program(name, case)
-        for width, dtype in _SIZES.get(name, ()):
+        for width, dtype in sizes.get(name, ()):
             sized = cases(SMALL._replace(width=width, dtype=dtype))[name]
             yield Program(f"{name}, {width} x {str(dtype).removeprefix('torch.')}", sized)
         if name in _EAGER:

@@ -31,8 +31,7 @@ def compiled(case: Case, device: torch.device, compile: Callable[..., Any] = tor
     with _decisions() as decisions:
         _compare(case, program, device)
     for decision in decisions:
-        is_check = decision.op.startswith("inductor_nt.require")  # Which computes nothing.
-        if not decision.lowered and decision.op.startswith("inductor_nt.") and not is_check:
+        if not decision.lowered and decision.op.startswith("inductor_nt."):
             raise AssertionError(f"no kernel was generated for {decision.op}: {decision.reason}")
 
 

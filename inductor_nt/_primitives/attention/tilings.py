@@ -114,9 +114,9 @@ def _for_registers(kernel: str, shape: Shape, tiling: Tiling, limits: Limits) ->
     if shape.itemsize > 2 or not limits.has_matrix_units:  # A thread then holds whole rows of both operands.
         return tiling._replace(TILE=16, STEP=16, WARPS=16, STAGES=1, SPLIT=shape.has_mask)
     if (
-        kernel == "backward_keys" and shape.width > 64
-    ):  # A warp's k, v and their gradients would fill 12 KB of 16.
-        return tiling._replace(TILE=min(tiling.TILE, 32), STEP=16, WARPS=16, STAGES=1, APART=True)
+        kernel == "backward_keys"
+    ):  # At a width of 128, a warp's k, v and their gradients would fill 12 KB of 16.
+        return tiling._replace(TILE=min(tiling.TILE, 32), STEP=16, WARPS=16, STAGES=1, APART=shape.width > 64)
     return tiling._replace(WARPS=16)
 
 
