@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 from torch.nested._internal.nested_int import NestedIntNode
 from torch.nested._internal.nested_tensor import _tensor_symint_registry
@@ -50,6 +50,10 @@ def origin(x: Any) -> Hashable:
     return tuple(_RECIPES.get(tensor) or WeakIdRef(tensor) for tensor in tensors)
 
 
-def _number(x: Any) -> int:
+def _number(x: Any) -> tuple[int, ...]:
+    """Offsets that are written to keep their size, so what is derived from them afterwards must get another."""
     node = x._size[x._ragged_idx].node
-    return (node.hint.node if node.is_symbolic() else node).nested_int()
+    real = [
+        t for t in (x._offsets, x._lengths) if type(t) is Tensor and not is_fake(t) and not t.is_inference()
+    ]
+    return (node.hint.node if node.is_symbolic() else node).nested_int(), *(t._version for t in real)

@@ -1,6 +1,7 @@
 """NJTs whose lengths differ from their input's. Results that must have equal lengths share one layout.
 
-So ``x[:, 1:]`` and ``x[:, :-1]`` cost one sync together, and their rows pair up with no further work.
+So in one graph ``x[:, 1:]`` and ``x[:, :-1]`` cost one sync together. Eager mode lays out each anew, because the
+replay of a CUDA graph rewrites offsets and leaves no mark on them.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import guard_or_false
@@ -20,8 +21,6 @@ from .._layout.sequences import Sequences
 from .._ops.moves import Total, lay_out
 from .derived import name_offsets
 from .jagged import Jagged, hint, is_njt
-
-_MOST_REMEMBERED = 8  # For one offsets tensor, which may meet a new mask at every step.
 
 
 class Change(NamedTuple):
@@ -44,7 +43,7 @@ class _Remembered(NamedTuple):
     state: Hashable  # Of its offsets.
 
 
-_SYNCED = WeakIdKeyDictionary()  # Offsets -> a key -> a layout made from them, whose size took a sync.
+_TRACED = WeakIdKeyDictionary()  # Offsets -> a key -> a layout made from them, whose size took a sync.
 _GROWN = WeakIdKeyDictionary()  # Offsets -> (their state, the count that was added, the layout before).
 
 
@@ -79,20 +78,14 @@ def _without_change(x: Jagged, change: Change) -> Sequences | None:
 def _layout(like: Any, x: Jagged, change: Change, sizes: Tensor, enough: int | None) -> Sequences:
     if known := _without_change(x, change):
         return known
+    table = _TRACED.setdefault(x.offsets, {}) if enough is None and is_fake(x.offsets) else {}
     key = _key(like), *map(_key, change.recipe), None if change.data is None else _state(change.data)
-    remembered = _SYNCED.get(x.offsets, {}).get(key)
-    if remembered and remembered.state == _state(remembered.sequences.offsets):
-        return remembered.sequences
+    if key in table and table[key].state == _state(table[key].sequences.offsets):
+        return table[key].sequences
     target = lay_out(sizes, None, enough)
+    table[key] = _Remembered(target, _state(target.offsets))
     name_offsets(target.offsets, like, *change.recipe, is_settled=change.data is None)
-    if (
-        enough is None
-    ):  # Only these, because a CUDA graph that is being captured must work out the others itself.
-        table = _SYNCED.setdefault(x.offsets, {})
-        table[key] = _Remembered(target, _state(target.offsets))
-        if len(table) > _MOST_REMEMBERED:
-            del table[next(iter(table))]
-    elif change.recipe[0] == "add":
+    if enough is not None and change.recipe[0] == "add":
         before = _Remembered(x.sequences, _state(x.offsets))
         _GROWN[target.offsets] = _state(target.offsets), change.recipe[1], before
     return target

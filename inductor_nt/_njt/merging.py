@@ -49,13 +49,16 @@ def merged(x: Jagged, start: int, end: int) -> Jagged:
     return result._replace(values=_primitives.gather_rows(result.values, rows, True))
 
 
-def _named(input: Any, x: Jagged) -> Tensor:
+def _named(input: Any, x: Jagged, factor: int) -> Tensor:
     """Of what `_scaled` gave."""
     if x.offsets is not input._offsets:
-        name_offsets(
-            x.offsets if x.lengths is None else x.lengths, input, "times", x.total, *x.values.shape[1:]
-        )
+        name_offsets(x.offsets if x.lengths is None else x.lengths, input, "times", factor)
     return x.wrap(x.values)
+
+
+def _count(input: Any, start: int, end: int) -> int:
+    """The product of the sizes of dims `start` to `end`, but for the ragged one."""
+    return math.prod(input.shape[dim] for dim in range(start, end + 1) if dim != input._ragged_idx)
 
 
 def real_rows(input: Any, end: int) -> Tensor:
@@ -64,19 +67,13 @@ def real_rows(input: Any, end: int) -> Tensor:
     if x.lengths is None and is_ordinary(x.offsets):
         first, last = x.offsets[:: max(x.batch, 1)].expand(2).tolist()
         return x.values.narrow(0, first, last - first)
-    total = placer(
-        input,
-        x,
-        Change(
-            ("real rows", *input.shape[1 : input._ragged_idx], *input.shape[input._ragged_idx + 1 : end + 1])
-        ),
-    )
+    total = placer(input, x, Change(("real rows", _count(input, 1, end))))
     return ops.slice(x.values, x.offsets, lengths=x.lengths, total=total)[0]
 
 
 def _into_batch(input: Any, end: int) -> Tensor:
     """Dims 0 to `end`, all before the ragged one, as the batch dim: each head is a sequence of its own."""
-    x, count = Jagged.of(input), math.prod(input.shape[1 : end + 1])
+    x, count = Jagged.of(input), _count(input, 1, end)
     if end + 1 < x.ragged_dim:  # Next to them, so that only they are merged with it.
         x = x._replace(ragged_dim=end + 1)
     values, sizes = merged(x, 1, end + 1).values, x.sizes()[:, None]
@@ -93,7 +90,7 @@ def flatten(input: Any, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     if start >= end or not (start == 0 or start <= input._ragged_idx <= end):
         return NotImplemented
     if start > 0:
-        return _named(input, merged(Jagged.of(input), start, end))
+        return _named(input, merged(Jagged.of(input), start, end), _count(input, start, end))
     return real_rows(input, end) if end >= input._ragged_idx else _into_batch(input, end)
 
 
@@ -118,8 +115,10 @@ def reshape(func: Callable[..., Tensor], input: Any, *args: Any, **kwargs: Any) 
     if at == 0:
         rows = real_rows(input, ragged)
         return rows.reshape(rows.shape[0] * (width // wanted), *rest)
-    factor = math.prod(input.shape[1:ragged]) * (width // wanted)
+    factor = _count(input, 1, ragged) * (width // wanted)
     if shape[0] != input.shape[0] or (is_nested_int(shape[1]) and shape[1] != input.shape[ragged] * factor):
         return NotImplemented
     x = merged(Jagged.of(input), 1, ragged)
-    return _named(input, _scaled(x, x.values.reshape(x.total * (width // wanted), *rest), width // wanted))
+    return _named(
+        input, _scaled(x, x.values.reshape(x.total * (width // wanted), *rest), width // wanted), factor
+    )

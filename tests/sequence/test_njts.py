@@ -60,19 +60,27 @@ def test_a_causal_convolution_keeps_its_layout_with_no_sync(target):
     assert not target.host_syncs()
 
 
-def test_a_shared_layout_is_never_stale():
-    values, offsets = torch.arange(6.0), torch.tensor([0, 2, 6])
-    x = torch.nested.nested_tensor_from_jagged(values, offsets)
-    mask = x > 2
-    assert x[:, 1:].offsets() is x[:, :-1].offsets()
-    assert x[mask].offsets() is (x * 2)[mask].offsets()
-    assert x[x > 0].tolist() == [[1], [2, 3, 4, 5]]
-    mask.values()[0] = True
-    assert x[mask].tolist() == [[0], [3, 4, 5]]
-    x[:, 1:].offsets().zero_()
-    assert x[:, 1:].tolist() == [[1], [3, 4, 5]]
+@both_modes
+def test_a_layout_is_not_shared_across_a_write_to_its_mask(wrap):
+    def select_twice(x):
+        mask = x > 3
+        first = x[mask].values()
+        mask.logical_not_()
+        return first, x[mask].values()
+
+    got = wrap(select_twice)(
+        torch.nested.nested_tensor_from_jagged(torch.arange(6.0), torch.tensor([0, 2, 6]))
+    )
+    assert [rows.tolist() for rows in got] == [[4, 5], [0, 1, 2, 3]]
+
+
+def test_slices_from_before_and_after_a_write_do_not_pair_up():
+    offsets = torch.tensor([0, 2, 6])
+    x = torch.nested.nested_tensor_from_jagged(torch.arange(6.0), offsets)
+    before = x[:, 1:]
     offsets[1] = 4
-    assert x[:, 1:].tolist() == [[1, 2, 3], [5]]
+    with pytest.raises(RuntimeError, match="same lengths"):
+        before + x[:, 1:]
 
 
 @both_modes
