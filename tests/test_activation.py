@@ -21,7 +21,7 @@ import json, sys, torch
 def is_active():
     from torch._inductor import compile_fx, lowering
     from torch.nested._internal import ops
-    return [torch.ops.inductor_nt.segment_reduce.default in lowering.lowerings, "inductor_nt" in ops.jagged_torch_function.__module__]
+    return [torch.ops.inductor_nt.segment_reduce.default in lowering.lowerings, ops.jagged_torch_function.__globals__["__name__"].startswith("inductor_nt")]
 """
 
 

@@ -10,7 +10,7 @@ import importlib
 import warnings
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -78,6 +78,3 @@ def _warn_once(feature: str, error: Exception) -> None:
             f"lacks a name that it needs ({error!r})",
             stacklevel=3,
         )
-
-
-Patches: Any = UndoLog  # For the modules that still have an `install`.

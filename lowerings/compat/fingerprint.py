@@ -40,7 +40,7 @@ class _Fingerprint(CustomGraphModulePass):
 
 
 FEATURES = {
-    "generated code": [
+    "all of Inductor": [
         Patch(
             "torch._inductor.codegen.common.custom_backend_passes",
             set_items({"inductor_nt": _Fingerprint()}),

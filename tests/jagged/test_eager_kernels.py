@@ -133,7 +133,7 @@ def test_kernels_compile_for_a_gpu(dtype, width, monkeypatch):
 @pytest.mark.gpu
 def test_without_a_working_triton_aten_ops_run(monkeypatch):
     monkeypatch.setattr(triton_device, "works_on", lambda device: False)
-    monkeypatch.setattr(choice, "_module", None)
+    monkeypatch.setattr(choice, "eager_launcher", None)
     form = Form(holes=True)
     check_folds(FOLDS, form, form.values(device="cuda"), run_folds(FOLDS))
     form, values = nan_infinities_and_ties(long=600)
