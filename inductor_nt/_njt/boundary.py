@@ -61,10 +61,12 @@ class Frame(NamedTuple):
         """An NJT that is a view of `values`."""
         if _is_below_autograd():
             return self.around(values)
-        if values.is_complex() and values.requires_grad and torch.is_grad_enabled():  # Which the op refuses.
+        refused = values.is_complex() and values.requires_grad  # By the op's gradient formula.
+        if refused and torch.is_grad_enabled():
             return _as_writable_as(values, _Result.apply(values, self, True))
         with (
             DisableTorchFunctionSubclass(),
+            torch._C._AutoDispatchBelowAutograd() if refused else nullcontext(),
             nullcontext() if type(values) is Tensor else maybe_enable_thunkify(),
         ):
             return torch._nested_view_from_jagged(values, self.offsets, _nt_view_dummy(), *self[1:])  # type: ignore[attr-defined]
@@ -216,10 +218,7 @@ class _Result(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, frame: Frame, is_view: bool) -> Tensor:
         ctx.set_materialize_grads(False)
-        if not is_view:
-            return _sharing_version(values, frame)
-        with torch._C._AutoDispatchBelowAutograd():
-            return frame.view(values)
+        return frame.view(values) if is_view else _sharing_version(values, frame)
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:  # type: ignore[override]

@@ -30,7 +30,8 @@ _RULES: dict[Any, Override] = {}
 _FINDERS: list[Callable[[Any], Override | None]] = []
 ATEN: dict[Any, Override] = {}
 
-_NAMESPACES = (torch, torch.Tensor, torch.nn.functional, torch.special, torch.linalg, torch.fft)
+# Dynamo inlines some of torch.nn.functional, and then calls the builtin behind it.
+_NAMESPACES = (torch, torch.Tensor, torch.nn.functional, torch._C._nn, torch.special, torch.linalg, torch.fft)
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import UnsupportedOperatorException
 from torch.utils._pytree import tree_leaves
 
 from .jagged import is_njt
@@ -13,7 +14,8 @@ from .jagged import is_njt
 _INSTEAD = "Apply it to each sequence of x.unbind(), or to x.to_padded_tensor(padding)"
 _OPERATORS = {"__getitem__": "indexing", "__setitem__": "assignment"}
 # How stock fails on a form that it does not know. Subclasses of these carry signals for the tracers.
-_FAILURES = (RuntimeError, ValueError, NotImplementedError, AssertionError, AttributeError, IndexError)
+_MISSING = (NotImplementedError, UnsupportedOperatorException)
+_FAILURES = (*_MISSING, RuntimeError, ValueError, AssertionError, AttributeError, IndexError)
 _INTERNALS = (
     "SymIntArrayRef",
     "NestedIntNode",
@@ -45,7 +47,7 @@ def explain(func: Any, args: Any, kwargs: Any, why: str | None, error: Exception
         return
     blame_transform(func, error)
     why = why or getattr(error, "why", None)  # We refused one of the ops that `func` is made of.
-    is_internal = type(error) is NotImplementedError or any(word in str(error) for word in _INTERNALS)
+    is_internal = type(error) in _MISSING or any(word in str(error) for word in _INTERNALS)
     if (why or is_internal) and any(map(is_njt, tree_leaves((args, kwargs)))):
         if why is None and kwargs.get("out") is not None:
             why = "it takes no out= argument"

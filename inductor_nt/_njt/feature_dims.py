@@ -138,6 +138,7 @@ TABLE = [
     Row("pixel_shuffle pixel_unshuffle", _last(3)),
     Row("avg_pool1d max_pool1d lp_pool1d adaptive_avg_pool1d adaptive_max_pool1d", _last(1)),
     Row("avg_pool2d max_pool2d lp_pool2d adaptive_avg_pool2d adaptive_max_pool2d", _last(2)),
+    Row("avg_pool3d max_pool3d lp_pool3d adaptive_avg_pool3d adaptive_max_pool3d", _last(3)),
     Row("interpolate", _after_channels),
     Row("matrix_norm", argument(2, (-2, -1)), safe=unused.a_real_row),
     Row(

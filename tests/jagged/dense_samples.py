@@ -73,6 +73,13 @@ class Call(NamedTuple):
         results = [self.run(self.sample, [t[i].clone() for t in rows]) for i in range(len(SCALES))]
         return [torch.stack(parts) for parts in zip(*results)]
 
+    def runs_dense(self, wrap):
+        try:
+            wrap(lambda tensors: self.run(self.sample, tensors))([t[0] for t in self.rows()])
+        except Exception:
+            return False
+        return True
+
     def is_rowwise(self):
         try:
             rows = self.rows()
@@ -196,6 +203,8 @@ def outcomes(name, wrap=lambda fn: fn, most=None):
                 check(call, wrap)
                 results.append(("right", ""))
             except Exception as error:
+                if not call.runs_dense(wrap):
+                    continue
                 shown = tree_map(lambda leaf: getattr(leaf, "shape", leaf), call.batched)
                 text = f"{type(error).__name__}: {' '.join(str(error).split())[:240]}; dim {call.ragged_dim}, {shown}"
                 results.append(

@@ -241,7 +241,7 @@ ROWS = [
         ("F.margin_ranking_loss", lambda t: F.margin_ranking_loss(t.x, t.y, t.y.detach().sign(), 0.5)),
         *per_row(
             ("F.multi_margin_loss", lambda t: (t.x, t.labels)),
-            ("F.multilabel_margin_loss", lambda t: (t.x, (t.y > 0).long() * 3 - 1)),
+            ("F.multilabel_margin_loss", lambda t: (t.x, (t.y > 0).long() * 3)),
             ("F.multilabel_soft_margin_loss", lambda t: (t.x, (t.y > 0).to(t.x.dtype))),
             ("F.cosine_embedding_loss", lambda t: (t.x, t.y, t.labels % 2 * 2 - 1)),
             ("F.triplet_margin_loss", lambda t: (t.x, t.y, t.x * t.y)),
@@ -275,6 +275,11 @@ ROWS = [
         ("scatter", lambda t: t.x.scatter(2, t.labels.unsqueeze(-1), t.y[..., :1])),
         ("sort", lambda t: tuple(t.x.mT.sort(1))),
         ("F.pad", lambda t: F.pad(t.x, (1, 2, 0, 0), value=3.0)),
+        (
+            "fft.rfft",
+            lambda t: torch.view_as_real(torch.fft.rfft(widened(t.x))).to(t.x.dtype),
+            {"needs_rows": True},
+        ),
         ("roll", lambda t: t.x.roll(2, -1), INT),
         ("repeat", lambda t: t.x.repeat(1, 1, 2), INT),
         ("x[..., index]", lambda t: (t.x[..., [3, 0, 0]], t.x.mT[:, [[1], [2]]])),

@@ -333,9 +333,9 @@ def test_the_ragged_size_is_still_a_size():
         (lambda x: x.trace(), r"trace .* dim 1 \(the ragged dim\)"),
     ],
 )
-def test_an_error_names_the_op_the_dim_and_a_way_out(use, message):
+def test_an_error_names_the_op_the_dim_and_a_way_out(use, message, wrap):
     with pytest.raises((RuntimeError, ValueError), match=rf"cannot apply {message}.*unbind") as caught:
-        use(make()[1])
+        wrap(use)(make()[1])
     assert "aten." not in str(caught.value) and not isinstance(caught.value, NotImplementedError)
 
 
