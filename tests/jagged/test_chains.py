@@ -1,5 +1,7 @@
 """Ops over the same sequences that the compiler joins into one pass, against the loop over the sequences."""
 
+import os
+import random as random_numbers
 import re
 
 import pytest
@@ -235,3 +237,81 @@ def test_what_follows_a_fold_may_be_random_or_wait_for_another_fold(target):
     form = Form((90, 40), (3,))
     check(compiled(target, program), program, (0,), form, *inputs(form, target.device))
     assert passes(target) == 2
+
+
+def draw_program(draw):
+    """Random steps, each of which adds a value for each row or for each sequence."""
+    unary = [
+        torch.tanh,
+        torch.abs,
+        lambda x: x.clamp(min=0.1),
+        lambda x: x.unsqueeze(1).squeeze(1),
+        lambda x: x.flip(1),
+    ]
+    unary += [
+        lambda x: x.roll(1, 0),
+        lambda x: (x > 0).to(x.dtype),
+        lambda x: x.sum(1, keepdim=True).expand_as(x),
+    ]
+    binary = [
+        torch.add,
+        torch.mul,
+        torch.maximum,
+        lambda a, b: torch.where(a > 0, b, -1),
+        lambda a, b: a / (1 + b * b),
+    ]
+    kinds = [
+        "sum",
+        "mean",
+        "amax",
+        "squares",
+        "spread",
+        "spread",
+        "spread",
+        "softmax",
+        "unary",
+        "binary",
+        "binary",
+        "binary",
+    ]
+    steps = [
+        (
+            draw.choice(kinds),
+            draw.randrange(2),
+            draw.choice(unary),
+            draw.choice(binary),
+            draw.choice((1, 1, 2, 3, 99)),
+            draw.randrange(4),
+        )
+        for _ in range(14)
+    ]
+
+    def program(s, x, q):
+        made = [[x], [q]]
+        for kind, side, one, two, back, other in steps:
+            side = 1 if kind == "spread" else side if kind in ("unary", "binary") else 0
+            a, b = made[side][-min(back, len(made[side]))], made[side][-1 - other % len(made[side])]
+            result = one(a) if kind == "unary" else two(a, b) if kind == "binary" else getattr(s, kind)(a)
+            made[side if kind in ("unary", "binary", "softmax") else 1 - side].append(
+                result.clamp(-9, 9) if kind == "amax" else result
+            )
+        return [*made[0][1:][-2:], *made[1][1:][-2:]]
+
+    return program
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("INDUCTOR_NT_PROGRAMS", 2))))
+@pytest.mark.targets("cpu", "cuda", "mps")
+@pytest.mark.quick("cuda")
+def test_random_chains_match_eager_mode(seed, target):
+    """Which the tests above compare with the loop. Unused rows hold numbers here, so every element counts."""
+    draw = random_numbers.Random(seed + int(os.environ.get("INDUCTOR_NT_SEED", 0)))
+    form = Form(
+        (draw.randint(90, 120), 0, 40), (draw.choice((1, 3, 20)),), holes=draw.random() < 0.5, margins=True
+    )
+    program, layout = draw_program(draw), form.layout(target.device)
+    x, q = (random((rows, *form.trailing), torch.float32, target.device) / 4 for rows in (form.total, 3))
+    got = compiled(target, program, dynamic=draw.random() < 0.3)(x, q, *layout)
+    torch.testing.assert_close(
+        got, program(Ragged(*layout, form.total), x, q), rtol=1e-4, atol=1e-4, equal_nan=True
+    )
