@@ -17,6 +17,7 @@ from .doubts import Doubts, Leak
 from .facts import lift
 from .nodes import Size, aten, first, is_size, op_of, rank, shape, value
 from .patterns import Attention
+from .values import laid_out_as
 
 
 class Kind(enum.IntEnum):
@@ -84,7 +85,7 @@ class Attentions:
             values.rows[node] = out.transpose(0, 1).reshape(values.packed_shape(node))
         else:
             out = out.unflatten(0, (batch, queries.length)).transpose(1, 2)
-            values.computed[node] = out.reshape(list(shape(node))).contiguous()
+            values.computed[node] = laid_out_as(node, out)
         return True
 
     def _place(self, x: Node, dim: int) -> Place | None:

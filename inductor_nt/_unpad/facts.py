@@ -137,6 +137,10 @@ class Facts:
 
         def part(x: Any) -> Any:
             found = self.bias(x, learnt, steps, has_masks)
+            if isinstance(found, Proxy) and not value(x).is_floating_point():
+                found = found.to(value(node).dtype)
+            elif isinstance(found, Proxy) and not node.meta["modes"].grad:
+                found = found.detach()
             if isinstance(found, (int, float)):
                 options = {"dtype": value(node).dtype, "device": value(node).device}
                 return self.values.builder.call(torch.full, (1,) * rank(node), found, **options)

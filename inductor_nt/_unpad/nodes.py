@@ -8,6 +8,7 @@ import torch
 from torch import SymInt
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.multiprocessing.reductions import StorageWeakRef
 
 aten = torch.ops.aten
 Size = int | SymInt
@@ -57,6 +58,10 @@ def value(node: Node) -> Any:
 
 def is_tensor(node: object) -> bool:
     return isinstance(node, Node) and isinstance(value(node), torch.Tensor)
+
+
+def memory(node: Node) -> StorageWeakRef:
+    return StorageWeakRef(value(node).untyped_storage())
 
 
 def shape(node: Node) -> tuple[Size, ...]:

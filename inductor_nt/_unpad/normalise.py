@@ -7,13 +7,16 @@ from typing import Any
 
 from torch.fx import Node
 
-from .nodes import arguments, aten, first, hint, is_size, op_of, rank, same_size, shape, value
+from .nodes import arguments, aten, first, hint, is_size, memory, op_of, ops, rank, same_size, shape, value
 
 # The op and arguments that replace a node's, or None to leave it.
 _Spelling = tuple[Any, tuple[Any, ...], dict[str, Any]] | None
 
 
 def respell(node: Node) -> None:
+    if _returns_its_operand(node):
+        node.replace_all_uses_with(first(node))
+        return
     rule = _RULES.get(op_of(node))
     if spelling := rule and rule(node):
         node.target, node.args, node.kwargs = spelling
@@ -27,6 +30,20 @@ def insert(before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
     with value(before).fake_mode, before.meta["modes"].entered():
         node.meta = before.meta | {"val": op(*fakes, **kwargs)}
     return node
+
+
+def _returns_its_operand(node: Node) -> bool:
+    """The trace sends all later uses of the operand through such a node, so it must never cut off a gradient."""
+    if op_of(node) is aten.dropout:
+        return not (arguments(node)["train"] and arguments(node)["p"])
+    if op_of(node) not in ops("to type_as contiguous"):
+        return False
+    # Where it cannot, `contiguous` stays: a later view may rely on it.
+    is_needed = (
+        op_of(node) is aten.contiguous
+        and node.meta["modes"].grad == node.graph.owning_module.meta["modes"].grad
+    )
+    return not is_needed and memory(node) == memory(first(node))
 
 
 def _alias(operand: Node) -> _Spelling:
@@ -60,10 +77,6 @@ def _slice(node: Node) -> _Spelling:
     old, new = shape(first(node))[dim], shape(node)[dim]
     both_vary = not is_size(old, hint(old)) and not is_size(new, hint(new))
     return _alias(first(node)) if is_size(old, new) or (both_vary and same_size(old, new)) else None
-
-
-def _dropout(node: Node) -> _Spelling:
-    return None if arguments(node)["train"] and arguments(node)["p"] else _alias(first(node))
 
 
 def _cat(node: Node) -> _Spelling:
@@ -144,7 +157,6 @@ _RULES: dict[Any, Callable[[Node], _Spelling]] = {
     aten.ones_like: _filled(1),
     aten.full_like: _filled(None),
     aten.slice: _slice,
-    aten.dropout: _dropout,
     aten.cat: _cat,
     aten.concat: _cat,
     aten.concatenate: _cat,

@@ -14,7 +14,7 @@ from .analysis import HEAVY
 from .attention import Attentions, Kind
 from .doubts import LABEL_ON_PADDING, READ_AFTER_BREAK, Doubts, Leak
 from .facts import Facts
-from .nodes import arguments, aten, first, hint, is_size, is_tensor, op_of, operands, rank, shape, value
+from .nodes import arguments, aten, first, hint, is_size, is_tensor, op_of, operands, rank, shape
 from .values import Values
 
 
@@ -98,16 +98,13 @@ class Rewrite:
             return None
         if op is operator.getitem:
             return values.repeat(node, [values.rows[first(node)]])
-        if op is aten.alias or (
-            op is aten.to and value(node).dtype == value(first(node)).dtype and axes.carries[node]
-        ):
-            return values.rows[first(node)]  # Nothing writes to rows, so not even a copy is needed.
-        if table.is_reshape(node):
-            return values.rows[first(node)].reshape(values.packed_shape(node))
+        if table.is_reshape(node) or op is aten.expand:
+            resize = aten.expand.default if op is aten.expand else aten.reshape.default
+            return values.builder.call_as(
+                node, resize, (values.rows[first(node)], values.packed_shape(node)), {}
+            )
         if (carries := axes.carries[node]) is None:
             return None
-        if op is aten.expand:
-            return values.rows[first(node)].expand(values.packed_shape(node))
         batch, position = (None if index is None else axes.factors[node][index].dim for index in place[1:])
         plans = []
         for x, dims in zip(operands(node), carries):
@@ -157,7 +154,8 @@ class Rewrite:
             self.doubts.require_exact(node, node)
             return values.dense(node)
         if node in values.rows:
-            return values.dense(node) if node.op == "placeholder" else values.scatter(node)
+            # Not a view: a write to one would drop its hooks, FSDP's among them.
+            return values.dense(node) if node.op == "placeholder" else values.scatter(node).clone()
         if values.place(node):
             self.doubts.require_real(node, node, tuple(range(rank(node))))
         return values.dense(node).masked_fill(self.doubts.where(node), 0)

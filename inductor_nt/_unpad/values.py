@@ -107,10 +107,7 @@ class Values:
             is_spare = ~packing.keep.flatten()[packing.slots]
             rows = rows.masked_fill(is_spare.view([-1, *(1 for _ in rest)]), 0)
         filled = rows.new_zeros([_product(outer), *rest]).index_put((packing.slots,), rows)
-        dense = _moved(filled.view([*outer, *rest]), front, lead).reshape(list(shape(node)))
-        # Later views rely on the order of the strides.
-        order = sorted(range(rank(node)), key=lambda dim: -hint(value(node).stride(dim)))
-        return dense.permute(order).contiguous().permute([order.index(dim) for dim in range(rank(node))])
+        return laid_out_as(node, _moved(filled.view([*outer, *rest]), front, lead))
 
     def _coordinates(self, place: Place) -> tuple[Proxy, Proxy]:
         packing = self.packings[place.mask]
@@ -130,6 +127,13 @@ class Values:
         return [
             _product([sizes[index] for index in self.axes.in_dim(node, dim)]) for dim in range(rank(node))
         ]
+
+
+def laid_out_as(node: Node, dense: Proxy) -> Proxy:
+    """With the node's shape, and its order of strides, on which later views rely."""
+    order = sorted(range(rank(node)), key=lambda dim: -hint(value(node).stride(dim)))
+    dense = dense.reshape(list(shape(node))).permute(order).contiguous()
+    return dense.permute([order.index(dim) for dim in range(rank(node))])
 
 
 def _moved(x: Proxy, source: tuple[int, ...], destination: tuple[int, ...]) -> Proxy:

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 
 import torch
 from torch.fx import Graph, Node
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from .nodes import Unsupported, arguments, aten, first, has_tag, is_tensor, name_of, op_of, ops, value
+from .nodes import Unsupported, arguments, aten, first, has_tag, is_tensor, memory, name_of, op_of, ops, value
 from .normalise import insert
 
 # Their schemas do not say that they update running statistics.
@@ -44,11 +43,11 @@ def _written(node: Node) -> list[Node]:
 
 
 def _sharing(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
-    groups, sharing = defaultdict(list), {}
+    groups: dict[object, list[Node]] = defaultdict(list)
+    sharing = {}
     for node in nodes:
-        results = node.meta["val"] if isinstance(node.meta.get("val"), (list, tuple)) else None
         if is_tensor(node) and value(node).layout == torch.strided:
-            sharing[node] = groups[StorageWeakRef((results or [value(node)])[0].untyped_storage())]
+            sharing[node] = groups[memory(node)]
             sharing[node].append(node)
     return sharing
 

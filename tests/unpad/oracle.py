@@ -4,6 +4,7 @@ import copy
 import warnings
 from typing import NamedTuple
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -18,6 +19,13 @@ def make_mask(side, lengths=LENGTHS, width=None):
     if side == "gaps":
         mask = mask[:, torch.randperm(mask.shape[1], generator=torch.Generator().manual_seed(0))]
     return (mask.flip(1) if side == "left" else mask).long()
+
+
+def cases(every, quick):
+    """Parameters of which only the `quick` ones are in `make test`."""
+    return [
+        pytest.param(case, marks=[] if case in quick else pytest.mark.full, id=str(case)) for case in every
+    ]
 
 
 class Outcome(NamedTuple):

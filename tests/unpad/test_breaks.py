@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from .oracle import Pair
-from .test_rules import FREE_OF_PADDING, Model, run, written_out
+from .oracle import Pair, cases
+from .test_rules import Model, run, written_out
 
 eagerly = torch.compiler.disable
 
 
-def after_break(rest):
+def after_break(rest, backend="eager"):
     def broken(m, h, mask):
         h = written_out(m, h, mask)
         m.calls.append(None)
@@ -18,7 +18,7 @@ def after_break(rest):
 
     model = Model(broken)
     model.calls = []
-    return Pair(model, backend="aot_eager")
+    return Pair(model, backend=backend)
 
 
 @pytest.fixture(autouse=True)
@@ -26,9 +26,9 @@ def fresh_frames():
     torch._dynamo.reset()
 
 
-@pytest.mark.parametrize("name", ["written out", "mean"])
-def test_both_graphs_are_packed(name):
-    assert run(None, "left", after_break(FREE_OF_PADDING[name])) == (1, [])
+@pytest.mark.parametrize("backend", cases(["eager", "aot_eager"], ["eager"]))
+def test_both_graphs_are_packed(backend):
+    assert run(None, "left", after_break(written_out, backend)) == (1, [])
 
 
 def test_layers_in_a_loop_that_runs_eagerly():
@@ -50,7 +50,7 @@ READERS = {
 }
 
 
-@pytest.mark.parametrize("name", READERS)
+@pytest.mark.parametrize("name", cases(READERS, ("a later graph", "eager code")))
 def test_a_later_reader_gets_the_padded_value_and_nothing_runs_twice(name):
     pair = after_break(READERS[name])
     for calls in (1, 2):

@@ -115,11 +115,11 @@ def check(seed):
 
 
 def test_some_programs():
-    shares = [check(seed) for seed in range(10)]
+    shares = [check(seed) for seed in range(6)]
     assert min(shares) < 1 == max(shares)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("seed", range(10, 200))
+@pytest.mark.parametrize("seed", range(6, 200))
 def test_many_programs(seed):
     check(seed)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .oracle import Pair, make_mask
+from .oracle import Pair, cases, make_mask
 
 D = 8
 
@@ -111,8 +111,16 @@ def token_loss(m, h, mask, **options):
 
 def without_gradients(m, h, mask):
     with torch.no_grad():
-        gate = m.second(h).sigmoid()
-    return h * gate * mask[..., None]
+        gate = m.second(F.dropout(h.float().contiguous(), training=False)).sigmoid() + h.flatten(
+            0, 1
+        ).view_as(h)
+        bias = m.table[:, : h.shape[1], : h.shape[1]] + additive(mask)
+    return m.merge(F.scaled_dot_product_attention(*m.heads(h * gate), bias))
+
+
+def bool_as_a_bias(m, h, mask):
+    q, k, v = m.heads(h)
+    return m.merge((q @ k.mT + keys(mask)).softmax(-1) @ v)
 
 
 FREE_OF_PADDING = {
@@ -138,7 +146,21 @@ FREE_OF_PADDING = {
 }
 
 
-@pytest.mark.parametrize("name", FREE_OF_PADDING)
+@pytest.mark.parametrize(
+    "name",
+    cases(
+        FREE_OF_PADDING,
+        (
+            "written out",
+            "learnt bias",
+            "soft cap",
+            "weighted pool",
+            "last token",
+            "token loss",
+            "no_grad inside",
+        ),
+    ),
+)
 def test_free_of_padding(name):
     pair = Pair(Model(FREE_OF_PADDING[name]))
     for side in ("right", "left", "gaps"):
@@ -170,12 +192,15 @@ LEAKS = {
         lambda m, h, mask: m.merge(F.scaled_dot_product_attention(*m.heads(h), additive(mask, -3.0))),
         "attention",
     ),
+    "a bool added to the scores": (bool_as_a_bias, "attention"),
     "labels on padding": (lambda m, h, mask: F.cross_entropy(h.mT, mask), "label"),
     "slice assignment": (slice_assignment, "read across"),
 }
 
 
-@pytest.mark.parametrize("name", LEAKS)
+@pytest.mark.parametrize(
+    "name", cases(LEAKS, ("mean", "convolution", "batch norm", "shift", "a weak mask", "labels on padding"))
+)
 def test_padding_that_reaches_a_result_stays(name):
     rest, cause = LEAKS[name]
     pair = Pair(Model(rest))
@@ -203,6 +228,7 @@ def test_a_call_that_fails_a_check_does_not_slow_the_next():
     assert [run(None, side, pair).share == 1 for side in ("right", "left", "right")] == [True, False, True]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "shape",
     [
@@ -242,8 +268,8 @@ def test_two_streams_of_equal_length_do_not_share_a_mask():
     assert Pair(Cross(None), dynamic=False).check(args, {}, lambda y: y).reasons == []
 
 
-@pytest.mark.parametrize("batch_first", [True, False])
-@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("batch_first", cases([True, False], [False]))
+@pytest.mark.parametrize("training", cases([True, False], [False]))
 def test_transformer_encoder(batch_first, training):
     layer = nn.TransformerEncoderLayer(D, 2, 16, 0.0, batch_first=batch_first)
     model = nn.TransformerEncoder(layer, 1, enable_nested_tensor=batch_first).train(training)

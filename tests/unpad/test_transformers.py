@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 from . import zoo
-from .oracle import Pair
+from .oracle import Pair, cases
 
 ENCODERS = ("bert", "roberta", "distilbert", "albert", "mpnet", "modernbert")
 DECODERS = ("gpt2", "llama", "qwen3", "mistral", "gemma2", "gemma3_text")
@@ -30,11 +30,9 @@ def check(pair, side, head=""):
     return pair.check((), inputs, zoo.real(inputs["attention_mask"]))
 
 
-@pytest.mark.parametrize(
-    ("family", "head"),
-    [pytest.param(*case, marks=[] if case in QUICK else pytest.mark.full) for case in CASES],
-)
-def test_free_of_padding(family, head):
+@pytest.mark.parametrize("case", cases(CASES, QUICK))
+def test_free_of_padding(case):
+    family, head = case
     pair = Pair(zoo.build(family, head))
     assert check(pair, "right", head) == (1, [])
     share, reasons = check(pair, "left", head)
@@ -60,7 +58,7 @@ def test_a_softmax_over_all_positions_stays_padded():
     assert outcome.share == 0
 
 
-@pytest.mark.parametrize("side", ["right", pytest.param("left", marks=pytest.mark.full)])
+@pytest.mark.parametrize("side", cases(["right", "left"], ["right"]))
 def test_encoder_and_decoder(side):
     source, target = zoo.batch(side), zoo.batch(side, "ForMaskedLM", lengths=(7, 2, 3, 11, 5))
     inputs = source | {
