@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from torch import Tensor
 from torch.nested._internal.ops import JAGGED_OPS_TABLE
 
-from .._njt import copies, creation, dispatch, metadata, ragged_size, selection
+from .._njt import copies, creation, dispatch, masked, metadata, ragged_size, selection
 from .._plugin.changes import add, replace, set_items, wrap
 from .._plugin.patches import Patch
 
@@ -77,6 +79,10 @@ FEATURES = {
         Patch(
             f"{_TENSOR}.jagged_from_tensor_and_lengths", wrap(selection.nested_narrow), "Stock takes no NJT."
         ),
+    ],
+    "torch.masked on NJTs": [
+        Patch(f"torch.masked.{name}", wrap(partial(masked.reduce, name)), "Stock refuses the jagged layout.")
+        for name in masked.REDUCTIONS
     ],
     "torch.nested.masked_select": [
         Patch(

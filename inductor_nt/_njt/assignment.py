@@ -32,11 +32,28 @@ def setitem(input: Any, index: Any, value: Any) -> Any:
     value = value.to(input.device, input.dtype)
     if parts.mask is not None:
         _assign_to_mask(input, x, parts, value)
-    elif isinstance(parts.ragged, slice):
-        _assign_to_slices(x, parts, value)
+    elif parts.has_feature_tensors and is_whole(parts.ragged) and value.dim() == 0:
+        _fill(x, parts, value)
     else:
-        _assign_to_positions(x, parts, value)
+        parts.check_pairing()
+        (_assign_to_slices if isinstance(parts.ragged, slice) else _assign_to_positions)(x, parts, value)
     return None
+
+
+@overrides("index_put", "index_put_", with_func=True)
+def _index_put(func: Any, input: Any, indices: Any, values: Tensor, accumulate: bool = False) -> Tensor:
+    if not is_njt(input) or accumulate:
+        return NotImplemented
+    result = input if func.__name__.endswith("_") else input.clone()
+    result[tuple(indices)] = values
+    return result
+
+
+def _fill(x: Jagged, parts: Index, value: Tensor) -> None:
+    """Whole sequences, in whichever of their columns the index names."""
+    chosen = x.values.new_zeros(x.batch, *x.values.shape[1:], dtype=torch.bool)
+    chosen[(parts.batch, *parts.features)] = True
+    x.values.copy_(torch.where(ops.broadcast(chosen, x.offsets, x.total, lengths=x.lengths), value, x.values))
 
 
 def _assign_to_positions(x: Jagged, parts: Index, value: Tensor) -> None:
@@ -55,7 +72,13 @@ def _assign_to_positions(x: Jagged, parts: Index, value: Tensor) -> None:
         batch = x.offsets.new_full((), batch)
     elif batch.dtype == torch.bool:
         batch = batch.nonzero()[:, 0]
-    x.values[(rows_at(x, batch, position), *parts.features)] = value
+    rows = rows_at(x, batch, position)
+    if isinstance(parts.batch, slice) and parts.has_feature_tensors:  # Which must not pair up with the rows.
+        block = x.values[rows]
+        block[(slice(None), *parts.features)] = value
+        x.values[rows] = block
+    else:
+        x.values[(rows, *parts.features)] = value
 
 
 def _assign_to_slices(x: Jagged, parts: Index, value: Tensor) -> None:

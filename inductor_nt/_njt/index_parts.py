@@ -85,6 +85,27 @@ class Index(NamedTuple):
         return [*self.before, *self.after]
 
     @property
+    def has_feature_tensors(self) -> bool:
+        return any(getattr(part, "ndim", 0) > 0 for part in self.features)
+
+    def check_pairing(self) -> None:
+        """Index tensors pair up. That has a form here if both the batch and the ragged dim take part, or neither."""
+        tensors = [getattr(part, "ndim", 0) > 0 for part in (self.batch, self.ragged)]
+        if (
+            self.has_feature_tensors
+            and any(tensors)
+            and any(isinstance(part, slice) for part in (self.batch, self.ragged))
+        ):
+            decline(
+                "indexing", "it pairs an index of the batch or the ragged dim with others; index in two steps"
+            )
+
+    @property
     def ragged_dim(self) -> int:
         """Where it ends up, if the batch dim stays."""
-        return 1 + sum(not is_integer(part) and getattr(part, "ndim", 1) > 0 for part in self.before)
+        ranks = [
+            1 if part.dtype == torch.bool else part.dim() for part in self.before if isinstance(part, Tensor)
+        ]
+        return (
+            1 + sum(part is None or isinstance(part, slice) for part in self.before) + max(ranks, default=0)
+        )

@@ -29,14 +29,9 @@ def getitem(input: Any, index: Any) -> Tensor:
     batch, before, ragged, after, _ = parts
     if is_integer(batch) or getattr(batch, "ndim", 1) == 0:
         return batches.sequence(input, batch)[(*before, ragged, *after)]
-    has_tensors = any(isinstance(part, Tensor) for part in parts.features)
+    parts.check_pairing()
     if isinstance(batch, Tensor) and not isinstance(ragged, slice):
-        return _at_pairs(Jagged.of(input), parts, has_tensors)
-    if has_tensors and any(isinstance(part, Tensor) for part in (batch, ragged)):
-        decline(
-            "indexing",
-            "its index tensors would be paired up across the batch or the ragged dim; index in two steps",
-        )
+        return _at_pairs(Jagged.of(input), parts)
     if isinstance(batch, Tensor):
         input = batches.chosen(input, batch)
     elif not is_whole(batch):
@@ -48,11 +43,11 @@ def getitem(input: Any, index: Any) -> Tensor:
     return input if is_whole(ragged) else selection.sliced(input, ragged)
 
 
-def _at_pairs(x: Jagged, parts: Index, has_tensors: bool) -> Tensor:
+def _at_pairs(x: Jagged, parts: Index) -> Tensor:
     """``x[sequences, positions]``. The two indices are one index into the rows."""
     sequences = parts.batch.nonzero()[:, 0] if parts.batch.dtype == torch.bool else parts.batch
     rows = selection.rows_at(x, sequences, parts.ragged)
-    if has_tensors:
+    if parts.has_feature_tensors:
         return x.values[(rows, *parts.features)]
     return _primitives.gather_rows(x.values[(WHOLE, *parts.features)], rows, False)
 

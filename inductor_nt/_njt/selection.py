@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _primitives, ops
-from .._ops.moves import Source, lookup, per_sequence, require
+from .._ops.moves import Source, lay_out, lookup, per_sequence, require
 from .._ops.selection import checked_rows, sequence_numbers
 from .copies import mark_as_slice
 from .derived import name_offsets
@@ -132,12 +132,15 @@ def index_select(input: Any, dim: int, index: Tensor) -> Tensor:
 
 @overrides("narrow", "narrow_copy")
 def narrow(input: Any, dim: int, start: int, length: int) -> Tensor:
-    """Every sequence gives `length` rows, so the result is dense."""
+    """A packed copy, as a slice is. Its size is known."""
     if not is_ragged(input, dim):
         return NotImplemented
     x = Jagged.of(input)
     offsets, sizes = _window(x, start, length)
-    return ops.to_padded(x.values, offsets, length, lengths=sizes).movedim(1, x.ragged_dim)
+    change = Change(("narrow", length), lambda longest: length)
+    target = lay_out(sizes, placer(input, x, change), x.batch * length)
+    values = _primitives.repack(x.values, offsets, target.offsets, sizes, target.total, False)
+    return mark_as_slice(wrapped(relaid(x, change, values, target.offsets)))
 
 
 def _window(x: Jagged, start: Tensor | int, length: Tensor | int) -> tuple[Tensor, Tensor]:

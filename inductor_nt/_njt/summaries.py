@@ -67,6 +67,19 @@ def _spread_and_mean(
     return spread(input, dim, keepdim=keepdim, **options), input.mean(dim, keepdim)
 
 
+@overrides("hash_tensor")
+def _hash(input: Any, dim: Any = (), *, keepdim: bool = False, **options: Any) -> Tensor:
+    """Over the whole batch. Along the ragged dim alone, it is left to the last resort."""
+    dims = wrap_dims(input, dim)
+    if dims[0] != 0 or input._ragged_idx not in dims:
+        return NotImplemented
+    x = Jagged.of(input)
+    others = [x.values_dim(dim) for dim in dims if dim not in (0, x.ragged_dim)]
+    # Rows are combined by exclusive or, which ignores zeros.
+    result = torch.hash_tensor(x.filled(), [0, *others], keepdim=True, **options).unsqueeze(x.ragged_dim)
+    return result if keepdim else result.squeeze(dims)
+
+
 @overrides("equal")
 def equal(input: Any, other: Any) -> bool:
     """Whether both have the same sequences, wherever they keep their rows."""

@@ -29,6 +29,12 @@ def kept(x, mask):
     return x[mask] if x.is_nested else x[mask][None]
 
 
+def masked(t, *names, **options):
+    """The mask keeps two rows or more."""
+    mask = t.y.argsort(dim=t.j, stable=True) % 3 < 2
+    return [getattr(torch.masked, name)(t.x, dim=t.j, mask=mask, **options) for name in names]
+
+
 def twice_per_label(t):
     counts = t.labels % 3
     return t.x.repeat_interleave(counts if counts.is_nested else counts[0], 1)
@@ -157,6 +163,8 @@ ROWS = [
         ),
         ("var_mean", lambda t: torch.var_mean(t.x, t.j), LONG),
         ("std_mean", lambda t: torch.std_mean(t.x, t.j, correction=0, keepdim=True), LONG),
+        ("torch.masked", lambda t: masked(t, "sum", "prod", "amax", "argmin", "logsumexp", "mean"), LONG),
+        ("torch.masked", lambda t: (*masked(t, "var", "std", correction=0), *masked(t, "norm", ord=3)), LONG),
         ("einsum", lambda t: torch.einsum("bt,btd->bd", t.y[..., 0], t.x), {"rank": 3}),
         ("einsum", lambda t: torch.einsum("btd,bet,bdf->bfe", t.x, t.y.mT, t.w), {"rank": 3}),
         (
@@ -172,6 +180,11 @@ ROWS = [
         "Assignment",
         ("x[:, i] = v", assigned(lambda t: at(t, -1), lambda t: t.q.select(t.j, 0).float()), LONG),
         ("x[:, i] = v", assigned(lambda t: at(t, [0, 2]), lambda t: 1), LONG),
+        (
+            "x[:, i] = v",
+            assigned(lambda t: (slice(None), 1, [4, 0]), lambda t: t.q[:, 0, :2]),
+            LONG | {"rank": 3},
+        ),
         ("x[:, a:b] = v", assigned(lambda t: at(t, slice(None, 2)), lambda t: 1)),
         ("x[:, a:b] = v", assigned(lambda t: at(t, slice(1, None, 2)), lambda t: t.q)),
         (
@@ -181,6 +194,11 @@ ROWS = [
         ),
         ("x[:, a:b] = v", assigned(lambda t: at(t, slice(1, None)), lambda t: t.y[at(t, slice(-1))]), SYNCS),
         ("x[:, a:b] += v", assigned(lambda t: at(t, slice(1, -1)), lambda t: t.q, "add"), SYNCS),
+        (
+            "index_put",
+            lambda t: t.x.index_put((torch.arange(t.x.shape[0], device=t.x.device),), t.gain),
+            {"rank": 3},
+        ),
         ("x[..., k] = v", assigned(lambda t: (..., 1), lambda t: t.labels), {"rank": 3}),
         ("x[..., k] = v", assigned(lambda t: (..., [4, 0]), lambda t: t.y[..., :2]), {"rank": 3}),
         ("x[mask] = v", assigned(lambda t: t.y > 0, lambda t: 1)),

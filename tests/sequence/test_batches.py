@@ -74,6 +74,12 @@ CASES = {
         assigned(lambda x: numbers(x, 1, 0, 0, 0, 1) > 0, lambda x: 0),
         lambda s: replaced(s, dict.fromkeys((0, 4), lambda t: t * 0)),
     ),
+    "x[sequences, ..., columns] = v": (
+        assigned(lambda x: (numbers(x, 0, 2), ..., numbers(x, 1, 2)), lambda x: 0),
+        lambda s: replaced(
+            s, {b: lambda t, c=c: t.index_fill(-1, torch.tensor(c), 0) for b, c in ((0, 1), (2, 2))}
+        ),
+    ),
     "x[sequences, positions] = v": (
         assigned(lambda x: (numbers(x, 0, 2), ..., numbers(x, 0, -1), slice(None)), lambda x: 0),
         lambda s: replaced(
@@ -168,6 +174,7 @@ def test_a_loss_on_flattened_tokens(wrap):
             RuntimeError,
             r"length.*sequence 1",
         ),
+        (lambda x: x[[0, 2], :, [1, 2]], RuntimeError, "index in two steps"),
         (lambda x: torch.cat([x, x[..., :2]]), RuntimeError, "may differ only in dim 0"),
     ],
 )
