@@ -23,8 +23,9 @@ from .rowwise import call_with
 
 # Beside the ops of `feature_dims.TABLE`. All sequences share the dense operands of the first kind.
 _WITH_WEIGHTS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
-_OTHERS = """avg_pool3d max_pool3d lp_pool3d adaptive_avg_pool3d adaptive_max_pool3d max_pool2d_with_indices
-    adaptive_max_pool2d_with_indices max_unpool1d grid_sample channel_shuffle stft"""
+_OTHERS = (
+    "max_pool2d_with_indices adaptive_max_pool2d_with_indices max_unpool1d grid_sample channel_shuffle stft"
+)
 _Dims = Callable[[Any, Sequence[Any], dict[str, Any]], list[int]]
 
 

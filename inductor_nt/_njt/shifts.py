@@ -86,7 +86,7 @@ def roll(input: Any, shifts: Any, dims: Any = ()) -> Tensor:
     return input
 
 
-@overrides(F.pad, torch._C._nn.pad)  # Dynamo calls the second in place of the first.
+@overrides("pad")
 def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     at = 2 * (input.dim() - 1 - input._ragged_idx)
     if (
