@@ -45,7 +45,7 @@ def report(message: str, buffer: str = "errors") -> str:
 
 def variables(kernel: Kernel) -> dict[str, Any]:
     """What every Metal template sees. `acc` is the first operand's accumulator, `element` the first output's type."""
-    dtypes = [x.dtype for x in (*kernel.operands.values(), *kernel.outputs.values())]
+    dtypes = [x.dtype for x in kernel.operands.values()] + [x.dtype for x in kernel.outputs.values()]
     for dtype in dtypes:
         if dtype not in TYPES:
             raise Decline(f"Inductor generates no Metal code for {dtype}")

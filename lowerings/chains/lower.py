@@ -122,7 +122,8 @@ class _Folds:
 
 def folds(recipe: Recipe, sequences: GraphSequences, known: dict[Node, Any]) -> list[Any]:
     *steps, output = (node for node in recipe.graph.nodes if node.op != "placeholder")
-    chain, per_row = _Folds(sequences, known[steps[0].args[0]].get_size()[1:]), set()
+    chain = _Folds(sequences, known[steps[0].args[0]].get_size()[1:])
+    per_row: set[Node] = set()
     for node in steps:
         if node.target is _primitives.broadcast:
             known[node] = chain.spread(known[node.args[0]])

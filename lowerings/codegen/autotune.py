@@ -93,11 +93,11 @@ def _timer(
     total, device = tensors[0].shape[0], tensors[0].device
     shares = torch.rand(batch, dtype=torch.float64, device="cpu", generator=torch.Generator().manual_seed(0))
     offsets = torch.nn.functional.pad(shares.cumsum(0) / shares.sum() * total, (1, 0)).long().clamp(max=total)
-    arguments = Sequences(offsets.to(device), None, total), *map(Launcher.operand, tensors)
+    sequences, operands = Sequences(offsets.to(device), None, total), [Launcher.operand(x) for x in tensors]
 
     def cost(blocks: Blocks) -> float:
         def run() -> None:
-            plan(Launcher(blocks), *arguments, **options)
+            plan(Launcher(blocks), sequences, *operands, **options)
 
         try:
             with triton_device.launching_on(device):

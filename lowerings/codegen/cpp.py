@@ -125,7 +125,8 @@ class _Kernel(CppTemplateKernel):
         return f"{self.args.input(tensor.get_name())} + {self.value(tensor.get_layout().offset)}"
 
     def output(self, name: str | None = None) -> str:
-        return self.args.output(getattr(self.node, "later", {}).get(name, self.node).get_name())
+        later: dict[Any, Node] = getattr(self.node, "later", {})
+        return self.args.output(later.get(name, self.node).get_name())
 
     def loops(
         self,

@@ -35,7 +35,7 @@ def add_node(kernel: Kernel) -> list[Node]:
     (buffers, symbols), later = nodes.dependencies(kernel), nodes.later_outputs(kernel)
     buffers += later.values()
     # Doubled, because masked lanes count past the end.
-    counts = (math.prod(x.size) for x in (*outputs, *kernel.operands.values()))
+    counts = [math.prod(x.size) for x in outputs] + [math.prod(x.size) for x in kernel.operands.values()]
     small = TritonScheduling.can_use_32bit_indexing(
         2 * sympy.Max(sequences.total, sequences.batch, *counts), buffers
     )
