@@ -66,7 +66,7 @@ def attend(
     def like_query(x: Tensor) -> Tensor:
         x = x.view(x.shape[0], *heads, *x.shape[2:])
         if is_njt(query):
-            return q.wrap(x)
+            return q.wrap(x, zeroed=True)
         return x.unflatten(0, (batch, query.shape[-2])).movedim(1, len(heads) + 1)
 
     if options.get("return_lse"):

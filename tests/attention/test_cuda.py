@@ -141,13 +141,20 @@ def test_many_sequences_and_more_than_two_billion_elements(whole_gpu):
 
 
 @pytest.mark.gpu
-def test_bad_offsets_trip_a_device_assertion():
-    program = """
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ('torch.tensor([0, 900, 500, 5000], device="cuda")', "offsets must not decrease"),
+        ('torch.tensor([0, 1000], device="cuda"), attn_mask=x[:999, 0, :1]', "attn_mask is too small"),
+    ],
+)
+def test_bad_input_trips_a_device_assertion(arguments, message):
+    program = f"""
 import torch, inductor_nt
 x = torch.ones(1000, 1, 64, dtype=torch.float16, device="cuda")
-inductor_nt.ops.attention(x, x, x, torch.tensor([0, 900, 500, 5000], device="cuda"))
+inductor_nt.ops.attention(x, x, x, {arguments})
 torch.cuda.synchronize()
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode != 0
-    assert "offsets must not decrease" in result.stdout + result.stderr
+    assert message in result.stdout + result.stderr

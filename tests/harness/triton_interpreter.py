@@ -112,7 +112,9 @@ class _Builder(InterpreterBuilder):
 
     def binary_op(self, left, right, op):
         if left.dtype.scalar.name not in _RAW:
-            return super().binary_op(left, right, op)
+            result = super().binary_op(left, right, op)
+            # A comparison would keep its operands' type, and get it back when it is broadcast.
+            return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
         result = op(_numbers(left), _numbers(right))
         return _handle(result, tl.int1 if result.dtype == bool else left.dtype.scalar)
 

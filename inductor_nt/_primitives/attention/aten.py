@@ -15,7 +15,8 @@ from torch import Tensor
 from ..._layout.checks import checked_bounds
 from .blocks import Batch
 from .call import Backward, Call
-from .mods.formula import FAULT, OUT_OF_RANGE, Formula, Limits, formula_of
+from .masks import Masks
+from .mods.formula import FAULT, OUT_OF_RANGE, Limits, formula_of
 
 # A batch is copied together, and should still be in the cache when the kernel reads it.
 _ELEMENTS_PER_THREAD = 1 << 17
@@ -49,21 +50,23 @@ class _Group(NamedTuple):
     queries: _Rows
     keys: _Rows
 
-    def batch(self, call: Call, formula: Formula | None) -> Batch:
+    def batch(self, longest: Masks) -> Batch:
+        call = longest.call
+        masks = Masks(call, longest.formula, self.sequences, self.queries.length, self.keys.length)
         inputs = self.queries.read(call.query), self.keys.read(call.key), self.keys.read(call.value)
-        return Batch(call, formula, self.sequences, self.queries.starts, *inputs)
+        return Batch(masks, longest, self.queries.starts, *inputs)
 
 
 def forward(call: Call) -> list[Tensor]:
     out, lse = call.empty_results()
     groups = list(_groups(call))
-    formula = _formula(call, groups)
+    longest = _longest(call, groups)
     _clear_unless_covered([group.queries for group in groups], out, lse.T)
     for group in groups:
-        results = group.batch(call, formula).forward()
+        results = group.batch(longest).forward()
         group.queries.write(out, results[0])
         group.queries.write(lse.T, results[1])
-    if formula is not None and formula.can_fault and (lse == FAULT).any():
+    if longest.formula is not None and longest.formula.can_fault and (lse == FAULT).any():
         raise RuntimeError(OUT_OF_RANGE)
     return [out, lse]
 
@@ -71,7 +74,7 @@ def forward(call: Call) -> list[Tensor]:
 def backward(call: Call, given: Backward) -> list[Tensor]:
     grads = grad_query, grad_key, grad_value, *partials = call.empty_gradients(given.copies)
     groups = list(_groups(call))
-    formula = _formula(call, groups)
+    longest = _longest(call, groups)
     _clear_unless_covered([group.queries for group in groups], grad_query)
     _clear_unless_covered([group.keys for group in groups], grad_key, grad_value)
     wanted = (number for number, count in enumerate(given.copies) if count)
@@ -80,19 +83,19 @@ def backward(call: Call, given: Backward) -> list[Tensor]:
         read = group.queries.read
         grad_lse = None if given.grad_lse is None else read(given.grad_lse.T)
         dense = Backward(read(given.grad_out), grad_lse, read(given.out), read(given.lse.T), given.copies)
-        results = group.batch(call, formula).backward(dense, targets)
+        results = group.batch(longest).backward(dense, targets)
         group.queries.write(grad_query, results[0])
         group.keys.write(grad_key, results[1])
         group.keys.write(grad_value, results[2])
     return grads
 
 
-def _formula(call: Call, groups: list[_Group]) -> Formula | None:
-    if not call.program or not groups:
-        return None
-    longest = max(group.queries.length for group in groups), max(group.keys.length for group in groups)
-    limits = Limits(tuple(call.sizes), call.offsets.shape[0] - 1, call.query.shape[1], *longest)
-    return formula_of(call.program, limits)
+def _longest(call: Call, groups: list[_Group]) -> Masks:
+    queries = max((group.queries.length for group in groups), default=0)
+    keys = max((group.keys.length for group in groups), default=0)
+    limits = Limits(tuple(call.sizes), call.offsets.shape[0] - 1, call.query.shape[1], queries, keys)
+    formula = formula_of(call.program, limits) if call.program and groups else None
+    return Masks(call, formula, call.offsets, queries, keys)
 
 
 def _groups(call: Call) -> Iterator[_Group]:

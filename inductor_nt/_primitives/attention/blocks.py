@@ -6,19 +6,17 @@ products.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._layout.dtypes import accumulator
 from . import dropout
-from .call import Backward, Call
+from .call import Backward
+from .masks import Block, Masks
 from .mods.evaluate import Evaluator
-from .mods.formula import FAULT, Formula
-from .mods.terms import Term
+from .mods.formula import FAULT
 
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -28,45 +26,24 @@ _BIAS_PER_BLOCK = 1 << 23
 _QUERIES_IN_A_WINDOW = 192  # With more to a block, too many of its scores lie outside.
 
 
-class _Block(NamedTuple):
-    sequences: slice
-    queries: slice
-    keys: slice
-
-    def of_queries(self, x: Tensor) -> Tensor:
-        return x[self.sequences, :, self.queries]
-
-    def of_keys(self, x: Tensor) -> Tensor:
-        return x[self.sequences, :, self.keys]
-
-
-@functools.lru_cache(maxsize=256)
-def _addends(score: Term) -> tuple[Term, ...] | None:
-    """What is added to the score, or None if more is done to it."""
-    if score.op != "add":
-        return () if score.op == "score" else None
-    bias, rest = sorted(score.args, key=lambda term: "score" in term.uses)
-    found = None if "score" in bias.uses else _addends(rest)
-    return None if found is None else (*found, bias)
-
-
 class Batch:
-    def __init__(
-        self, call: Call, formula: Formula | None, sequences: Tensor, starts: Tensor, *inputs: Tensor
-    ) -> None:
-        """`starts` holds the first query row of each sequence, on which dropout depends."""
-        self.call, self.formula, self.sequences, self.starts = call, formula, sequences, starts
+    def __init__(self, masks: Masks, longest: Masks, starts: Tensor, *inputs: Tensor) -> None:
+        """`longest` is for the longest of all sequences. Dropout depends on `starts`, each one's first query row."""
+        self.call, self.formula, self.masks, self.longest, self.starts = (
+            masks.call,
+            masks.formula,
+            masks,
+            longest,
+            starts,
+        )
         self.inputs = query, key, _ = [x if x.stride(3) == 1 else x.contiguous() for x in inputs]
         self.wide, self.heads = accumulator(query.dtype), query.shape[1]
-        shift = key.shape[2] - query.shape[2] if call.align_end else 0
-        # Query i sees keys i + lowest to i + highest.
-        self.lowest = -query.shape[2] if call.left is None else max(shift - call.left, -query.shape[2])
-        self.highest = key.shape[2] if call.right is None else min(shift + call.right, key.shape[2])
-        self.addends = () if formula is None else _addends(formula.score)
-        self.has_flash = query.is_cpu and call.is_plain and self.addends is not None and key.shape[2] > 0
-        self.is_causal = self.highest < key.shape[2] - 1
-        is_unmasked = self.lowest <= 1 - query.shape[2] and (self.highest == 0 or not self.is_causal)
-        self.is_one_call = self.has_flash and formula is None and is_unmasked
+        self.has_flash = (
+            query.is_cpu and self.call.is_plain and masks.addends is not None and key.shape[2] > 0
+        )
+        self.is_causal = masks.highest < key.shape[2] - 1
+        is_unmasked = masks.lowest <= 1 - query.shape[2] and (masks.highest == 0 or not self.is_causal)
+        self.is_one_call = self.has_flash and self.formula is None and is_unmasked
 
     def forward(self) -> tuple[Tensor, Tensor]:
         call = self.call
@@ -89,7 +66,7 @@ class Batch:
             block.of_queries(lse).copy_(log_total)
         return out, lse
 
-    def _weights(self, block: _Block, scores: Tensor) -> tuple[Tensor, Tensor]:
+    def _weights(self, block: Block, scores: Tensor) -> tuple[Tensor, Tensor]:
         top = scores.amax(-1, keepdim=True)
         if self.call.softmax:
             weights = (scores - top.masked_fill_(top == -torch.inf, 0)).exp_()
@@ -128,7 +105,7 @@ class Batch:
 
     def _gradients(
         self,
-        block: _Block,
+        block: Block,
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -156,66 +133,42 @@ class Batch:
                     evaluate.add_to(targets[load.value], load, where_seen(evaluate(part)))
             grad = evaluate(self.formula.grad_score)
         # A weight of 0 has already made the gradient 0.
-        grad = grad if self.call.softmax and self.addends is not None else where_seen(grad)
+        grad = grad if self.call.softmax and self.masks.addends is not None else where_seen(grad)
         return (grad @ k).mul_(self.call.factor), (grad.mT @ q).mul_(self.call.factor), used.mT @ g
 
     def _widened(self) -> list[Tensor]:
         """The inputs in the accumulator's dtype, with one key and value head per query head."""
         return [x.to(self.wide).repeat_interleave(self.heads // x.shape[1], 1) for x in self.inputs]
 
-    def _blocks(self, for_flash: bool) -> Iterator[_Block]:
+    def _blocks(self, for_flash: bool) -> Iterator[Block]:
         """Each with the keys that its queries can see, if there are any."""
         (sequences, _, queries, _), keys = self.inputs[0].shape, self.inputs[1].shape[2]
         most = (_BIAS_PER_BLOCK if for_flash else _SCORES_PER_BLOCK) // self.heads
-        has_window = self.call.left is not None or self.call.right is not None
-        span = max(min(keys, self.highest - self.lowest + _QUERIES_IN_A_WINDOW), 1)
-        rows = min(queries, max(most // span, 16), _QUERIES_IN_A_WINDOW if has_window else queries)
+        span = max(min(keys, self.masks.highest - self.masks.lowest + _QUERIES_IN_A_WINDOW), 1)
+        rows = min(queries, max(most // span, 16), _QUERIES_IN_A_WINDOW if self.masks.has_window else queries)
         batch = max(most // (span * rows), 1)
         for first in range(0, sequences, batch):
             for row in range(0, queries, rows):
                 end = min(row + rows, queries)
-                seen = slice(max(row + self.lowest, 0), min(end + self.highest, keys))
+                seen = slice(max(row + self.masks.lowest, 0), min(end + self.masks.highest, keys))
                 if seen.start < seen.stop:
-                    yield _Block(slice(first, first + batch), slice(row, end), seen)
+                    yield Block(slice(first, first + batch), slice(row, end), seen)
 
-    def _evaluator(self, block: _Block) -> Evaluator:
-        return Evaluator(self.call.mods, self.sequences[block.sequences], self.heads, *block[1:])
+    def _bias(self, block: Block) -> Tensor:
+        shared = self.longest.shared_bias
+        return self.masks.bias(block) if shared is None else shared[:, :, block.queries, block.keys]
 
-    def _seen(self, block: _Block, evaluate: Evaluator) -> Tensor | None:
-        """None if every key is."""
-        _, queries, keys = block
-        height, width, corner = (
-            queries.stop - queries.start,
-            keys.stop - keys.start,
-            queries.start - keys.start,
-        )
-        seen = None if self.formula is None or self.formula.mask is None else evaluate(self.formula.mask)
-        if corner + self.lowest > 1 - height or corner + self.highest < width - 1:
-            band = self.starts.new_ones((height, width), dtype=torch.bool)
-            band = band.triu_(corner + self.lowest).tril_(corner + self.highest)
-            seen = band if seen is None else seen & band
-        return seen
-
-    def _bias(self, block: _Block) -> Tensor:
-        evaluate = self._evaluator(block)
-        addends = [evaluate(term) for term in self.addends or ()]
-        bias = sum(addends[1:], addends[0]) if addends else self.starts.new_zeros((), dtype=self.wide)
-        if (seen := self._seen(block, evaluate)) is not None:
-            bias = torch.where(seen, bias, -torch.inf)
-        bias = bias[(None,) * (4 - bias.dim())]
-        return bias if bias.stride(3) == 1 else bias.contiguous()
-
-    def _scores(self, block: _Block, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | None, Evaluator]:
+    def _scores(self, block: Block, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | None, Evaluator]:
         """Modified and masked."""
-        evaluate = self._evaluator(block)
+        evaluate = self.masks.evaluator(block)
         scores = evaluate.variables["score"] = (q * self.call.factor) @ k.mT
         if self.formula is not None:
             scores = evaluate(self.formula.score).expand_as(scores)
-        if (seen := self._seen(block, evaluate)) is not None:
+        if (seen := self.masks.seen(block, evaluate)) is not None:
             scores = torch.where(seen, scores, -torch.inf if self.call.softmax else 0)
         return scores, seen, evaluate
 
-    def _kept(self, block: _Block) -> Tensor:
+    def _kept(self, block: Block) -> Tensor:
         assert self.call.seed is not None
         positions = torch.arange(block.queries.start, block.queries.stop, device=self.starts.device)
         rows = self.starts[block.sequences, None] + positions

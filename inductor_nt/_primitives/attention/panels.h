@@ -75,6 +75,12 @@ struct Rows {
   }
 };
 
+// `count` elements that start on a cache line.
+template <class T>
+T* reserve_aligned(Scratch<T>& scratch, int64_t count) {
+  return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(scratch.reserve(count + 64)) + 63) / 64 * 64);
+}
+
 template <class T>
 struct Products {
   using Block = Gemm<T, 2>;
@@ -82,10 +88,19 @@ struct Products {
 
   static constexpr int64_t padded(int64_t size) { return (size + block - 1) / block * block; }
 
-  // c (m, n) = or += a (m, k) @ b (k, n), where the rows of b and c are padded.
-  C10_NOINLINE static void multiply(Block product, int64_t m, int64_t n, int64_t k, bool accumulate) {
-    for (int64_t done = 0; done < n; done += block, product.b += block, product.c += block)
-      Block(product).template rows<6>(m, block, k, accumulate);
+  // A row of keys or values. With a power of two, the rows would compete for a few sets of the cache.
+  static constexpr int64_t spread(int64_t size) { return size % 32 ? size : size + 16; }
+
+  // c (m, n) = or += a (m, k) @ b (k, n), where the rows of b and c are padded. b stays in the cache, and a and c
+  // pass through it once.
+  __attribute__((noinline, flatten)) static void multiply(Block whole, int64_t m, int64_t n, int64_t k, bool accumulate) {
+    for (const int64_t height = n > block ? 6 : m; m > 0; m -= height, whole.a += height * whole.a_row, whole.c += height * whole.c_row) {
+      for (int64_t done = 0; done < n; done += block) {
+        Block part = whole;
+        part.b += done, part.c += done;
+        part.template rows<6>(std::min(m, height), block, k, accumulate);
+      }
+    }
   }
 };
 

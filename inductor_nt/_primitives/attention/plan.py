@@ -10,8 +10,8 @@ import torch
 from ..._kernels import limits, spelling
 from ..._kernels.launch import Buffer, Decline, Kernel, Launcher, Output
 from ..._kernels.metal_text import TYPES
-from ..._layout.tiles import ceil_div, tiles
-from ..row_ids.plan import ROW_IDS
+from ..._layout.tiles import block, ceil_div, tiles
+from ..row_ids.plan import eager_row_ids
 from . import tilings
 from .call import Backward
 from .mods.formula import FAULT, OUT_OF_RANGE
@@ -24,9 +24,9 @@ _METAL_SHARED_BYTES = 16 * 1024  # Half of a threadgroup's memory, so that two f
 
 def check_offsets(launch: Launcher, problem: Problem) -> None:
     """In a kernel of their own, because an assertion would slow the matrix products down."""
-    ROW_IDS(launch, problem.queries)
+    eager_row_ids(launch, problem.queries)
     if problem.keys is not problem.queries:
-        ROW_IDS(launch, problem.keys)
+        eager_row_ids(launch, problem.keys)
 
 
 def forward(
@@ -40,14 +40,14 @@ def forward(
     formula = problem.formula
     if launch.language != "triton" or formula is None or not formula.can_fault:
         return [out, lse]
-    count, block = problem.queries.total * lse.shape[0], 4096
+    count, size = problem.queries.total * lse.shape[0], 4096
     return launch(
         Kernel(
             "attention/faults",
             problem.queries,
-            {"unused": Output([ceil_div(count, block)], torch.int32)},
-            items=ceil_div(count, block),
-            constants={"BLOCK": block, "WARPS": 4, "FAULT": FAULT},
+            {"unused": Output([ceil_div(count, size)], torch.int32)},
+            items=ceil_div(count, size),
+            constants={"BLOCK": size, "WARPS": 4, "FAULT": FAULT},
             context={"message": repr(OUT_OF_RANGE)},
             updates={"out": out, "lse": lse},  # Whoever needs either then waits for this kernel.
             scalars={"count": count},
@@ -108,12 +108,19 @@ def check_fit(language: str, problem: Problem) -> None:
             raise Decline(f"its mods capture more tensors than Metal's {_METAL_BUFFERS} buffers hold")
 
 
-def _tiling(problem: Problem, name: str) -> tilings.Tiling:
+def _mean_lengths(problem: Problem, name: str) -> tuple[int, int]:
+    """Of the side that the kernel owns, and of what each of those rows sees of the other."""
     call, lengths = problem.call, [problem.queries.mean_length, problem.keys.mean_length]
     owned, others = reversed(lengths) if name == "backward_keys" else lengths
     if call.left is not None and call.right is not None:
         others = min(others, known(call.left + call.right + 1) or others)
-    shape = tilings.Shape(max(problem.widths), call.query.dtype.itemsize, owned, others)
+    return owned, others
+
+
+def _tiling(problem: Problem, name: str) -> tilings.Tiling:
+    shape = tilings.Shape(
+        max(problem.widths), problem.call.query.dtype.itemsize, *_mean_lengths(problem, name)
+    )
     if (formula := problem.formula) is not None:
         shape = shape._replace(has_mods=True, has_mask=formula.mask is not None)
     return tilings.choose(name, shape, limits.limits_of(problem.queries.device))
@@ -143,8 +150,11 @@ def _for_triton(kernel: Kernel, problem: Problem, name: str) -> None:
 
 
 def _for_cpp(kernel: Kernel, problem: Problem, name: str) -> None:
-    # A panel is BLOCKS blocks of the matrix product. Two of the backward pass's products sum over its queries.
-    kernel.constants = {**kernel.constants, "TILE": 256, "STEP": 128, "BLOCKS": 1 if name == "forward" else 2}
+    # Two products of the backward pass sum over a panel's queries, so there it is as tall as wastes little.
+    step, panel = (
+        (128, 1) if name == "forward" else (96, block(_mean_lengths(problem, name)[1] // 4, 32, 128))
+    )
+    kernel.constants = {**kernel.constants, "TILE": 256, "STEP": step, "PANEL": panel}
 
 
 def _for_metal(kernel: Kernel, problem: Problem, name: str) -> None:

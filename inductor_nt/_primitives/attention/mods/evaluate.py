@@ -45,16 +45,25 @@ class Evaluator:
         if term.op == "size":
             return torch.tensor(self.mods.sizes[term.value], device=device)
         if term.op == "load":
-            return self._load(term, args).to(term.dtype)
+            return self._load(term).to(term.dtype)
         return OPERATIONS[term.op].aten(*args, *([term.dtype] if term.op == "cast" else []))
 
-    def _load(self, term: Term, index: Sequence[Tensor]) -> Tensor:
+    def _load(self, term: Term) -> Tensor:
         source = self.mods.captured[term.value]
         if source.numel() == 0:  # Every index is a fault.
             return source.new_zeros(())
         if (view := self._view(term, source)) is not None:
             return view.index_select(0, self.sequences) if "sequence" in term.uses else view
-        return source[tuple(index)]
+        memory, place = self._places(term, source)
+        return memory.index_select(0, place.flatten()).view(place.shape)
+
+    def _places(self, load: Term, source: Tensor) -> tuple[Tensor, Tensor]:
+        """The memory that `source` spans, and where in it `load` reads. One flat index is the quickest."""
+        span = 1 + sum((size - 1) * stride for size, stride in zip(source.shape, source.stride()))
+        place = source.new_zeros((1,) * 4, dtype=torch.int32 if span < 2**31 else torch.int64)
+        for index, stride in zip(load.args, source.stride()):
+            place = torch.add(place, self(index).to(place.dtype), alpha=stride)
+        return source.as_strided([span], [1]), place
 
     def _view(self, load: Term, source: Tensor) -> Tensor | None:
         """The block's part of a tensor that is read by position, for all sequences. Gathering it is far slower."""
@@ -72,10 +81,10 @@ class Evaluator:
 
     def add_to(self, target: Tensor, load: Term, grad: Tensor) -> None:
         """Add `grad`, which has the block's shape, to the elements of `target` that `load` reads."""
+        if target.numel() == 0:
+            return
         if "sequence" not in load.uses and (view := self._view(load, target)) is not None:
             view += grad.sum_to_size(view.shape)
             return
-        place = grad.new_zeros((1,) * 4, dtype=torch.int64)
-        for index, stride in zip(load.args, target.stride()):
-            place = place + self(index).long() * stride
-        target.view(-1).index_add_(0, place.flatten(), grad.sum_to_size(place.shape).flatten())
+        memory, place = self._places(load, target)
+        memory.index_add_(0, place.flatten(), grad.sum_to_size(place.shape).flatten())

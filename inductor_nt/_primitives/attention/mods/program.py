@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import functools
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,11 +34,14 @@ class Mods(NamedTuple):
     sizes: list[Any]
 
 
-def pack(program: Program) -> Mods:
-    """The values of the program's loads and sizes are the tensors and integers themselves."""
+def pack(program: Program, first: Sequence[Any] = ()) -> Mods:
+    """The values of the program's loads and sizes are the tensors and integers themselves.
+
+    The tensors in `first` keep their order, ahead of the others.
+    """
     rows: dict[str, int] = {}
     row_of: dict[Term | None, int | None] = {None: None}
-    captured: dict[int, Any] = {}
+    captured = {id(x): x for x in first}
     sizes: list[Any] = []
     for term in in_order(program):
         row = [term.op, str(term.dtype).removeprefix("torch."), [row_of[x] for x in term.args]]

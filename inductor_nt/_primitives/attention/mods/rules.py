@@ -176,11 +176,15 @@ def _select(shape: Sequence[Any], dim: int, at: Any) -> View:
 
 def _slice(shape: Sequence[Any], dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> View:
     dim %= len(shape)
-    if not all(isinstance(x, int | None) for x in (shape[dim], start, end, step)):
-        raise CannotFuse("a slice of symbolic size")
-    kept = range(shape[dim])[start:end:step]
-    sizes = [*shape[:dim], len(kept), *shape[dim + 1 :]]
-    return sizes, lambda index: [*index[:dim], index[dim] * step + kept.start, *index[dim + 1 :]]
+    if all(isinstance(x, int | None) for x in (shape[dim], start, end, step)):
+        kept = range(shape[dim])[start:end:step]
+        start, size = kept.start, len(kept)
+    elif start in (None, 0) and step == 1 and (end is None or end >= 0):
+        start, size = 0, shape[dim] if end is None else torch.sym_min(end, shape[dim])
+    else:
+        raise CannotFuse("a slice with a symbolic start")
+    sizes = [*shape[:dim], size, *shape[dim + 1 :]]
+    return sizes, lambda index: [*index[:dim], index[dim] * step + start, *index[dim + 1 :]]
 
 
 VIEWS: dict[str, Callable[..., View]] = {
