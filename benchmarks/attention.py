@@ -230,6 +230,7 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
     try:
         attend = CONTENDERS[job.contender](setting)
         _check(setting, attend)
+        measure(lambda: setting.offsets + 1, device)  # The profiler takes seconds to start.
     except Exception as error:
         failure = {"error": processes.describe(error)}
         return lambda: failure

@@ -93,6 +93,7 @@ def test_compiled_with_the_first_result_of_each_kernel_unused(target):
 
 @full
 @eager
-def test_a_mask_scanned_in_several_chunks(kernels):
-    far = fixed(mask_mod=lambda b, h, i, j: (j // 100 + i // 64) % 3 != 1)
+@pytest.mark.parametrize("unit", [1, 1.0], ids=["by its bounds", "pair by pair"])
+def test_a_mask_scanned_in_several_chunks(kernels, unit):
+    far = fixed(mask_mod=lambda b, h, i, j: j // 100 % 3 * unit != i // 64)
     compare(Case(Layout([130]), Layout([1100]), heads=(1, 1)), [far], kernels)

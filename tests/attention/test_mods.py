@@ -1,11 +1,16 @@
 """Mods in each back end's kernels: every operation, indices out of range, and other people's mods."""
 
+import itertools
+
 import pytest
 import torch
 from harness import Target
 from torch.testing import assert_close
 
 from inductor_nt import ops
+from inductor_nt._primitives.attention.mods.bounds import verdict_of
+from inductor_nt._primitives.attention.mods.evaluate import Evaluator
+from inductor_nt._primitives.attention.mods.formula import Limits, formula_of
 from inductor_nt._primitives.attention.mods.operations import OPERATIONS
 from inductor_nt._primitives.attention.mods.program import parse
 from inductor_nt._primitives.attention.mods.terms import in_order
@@ -215,11 +220,13 @@ def test_mods_of_attention_gym(target, request, name, is_compiled):
     tensors = [SMALL.random(2, 5), torch.randint(5, (3, 19, 19))]
     # Its factories rename the functions that they make, which Dynamo cannot trace.
     made = {
-        where: gym_keywords(name, where, *(x.to(where) for x in tensors))
-        for where in (device, torch.device("cpu"))
+        where: gym_keywords(name, where, *(x.to(where) for x in tensors)) for where in (device.type, "cpu")
     }
     compare(
-        SMALL, [lambda case: (tensors, lambda x, _: made[x.device])], device, *[target.compile] * is_compiled
+        SMALL,
+        [lambda case: (tensors, lambda x, _: made[x.device.type])],
+        device,
+        *[target.compile] * is_compiled,
     )
 
 
@@ -229,3 +236,44 @@ def test_a_mod_of_attention_gym_that_sums_over_a_dim():
     query_rope, key_rope = torch.randn(1, 2, 9, 4), torch.randn(1, 1, 9, 4)
     got = ops.attention(x, x, x, offsets, score_mod=mods.generate_mla_rope_score_mod(query_rope, key_rope, 2))
     assert_close(got, ops.attention(x, x, x, offsets, attn_mask=query_rope @ key_rope.mT))
+
+
+LIMITS = torch.tensor([2**63 - 1, 5, -(2**63), 40] * 64)
+BOUNDED = {
+    "window": lambda b, h, i, j: (i - j).abs() <= 40,
+    "blocks": lambda b, h, i, j: (i // 70 == j // 70) ^ (j - i > 150),
+    "chosen": lambda b, h, i, j: torch.where(i > 2 * j, j - i, (i + j) // 100) != 1,
+    "products": lambda b, h, i, j: ((i - 60) * (j - 90)).clamp(-900, 900) >= -(i + j) % 5,
+    "keys alone": lambda b, h, i, j: j % 128 > 90,
+    "wrapping int32": lambda b, h, i, j: (i + j) * 2**24 > 0,
+    "wrapping int64": lambda b, h, i, j: LIMITS.to(i.device)[i] + j - i > 0,
+}
+
+
+@pytest.mark.parametrize("name", BOUNDED)
+def test_the_verdict_on_a_tile_is_safe_and_some_use(name):
+    """On the host, for every tile of 16 x 16."""
+    mods = trace(None, BOUNDED[name], None, torch.device("cpu"), torch.float32)
+    mask = formula_of(mods.program, Limits(tuple(mods.sizes), 1, 1, 256, 256)).mask
+
+    class OnTile(Evaluator):
+        def _compute(self, term, args):
+            fold = {"lowest": torch.amin, "highest": torch.amax}.get(term.op)
+            return fold(args[0]) if fold else super()._compute(term, args)
+
+    decided = 0
+    for i, j in itertools.product(range(0, 256, 16), repeat=2):
+        evaluate = OnTile(mods, torch.zeros(1), 1, slice(i, i + 16), slice(j, j + 16))
+        seen, (may_see, sees_all) = evaluate(mask), map(evaluate, verdict_of(mask))
+        assert may_see >= seen.any() and sees_all <= seen.all()
+        decided += bool(sees_all or not may_see)
+    assert decided > 50 or name.startswith("wrapping")
+
+
+@full
+@pytest.mark.targets("cuda")
+@pytest.mark.parametrize("name", BOUNDED)
+def test_masks_with_a_verdict(kernels, name):
+    compare(
+        Case(Layout([256, 3]), heads=(1, 1)), [fixed(mask_mod=BOUNDED[name], window=(200, None))], kernels
+    )

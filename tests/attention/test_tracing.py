@@ -130,6 +130,15 @@ def test_inputs_that_share_memory():
     assert_close(compiled(function)(*x.unbind(1)), function(*x.unbind(1)))
 
 
+def test_symbolic_floats_as_options_and_in_a_mod():
+    def variant(case):
+        gain = 0.5
+        return [], lambda: {"score_mod": lambda score, *_: score * gain, "scale": gain}
+
+    compare(CASE, [variant, "stripes"], wrap=lambda f: compiled(f, dynamic=True))
+    compare(CASE, ["scale", "dropout", "soft cap"], wrap=lambda f: compiled(f, dynamic=True))
+
+
 def test_a_changed_mod_recompiles():
     x, offsets = torch.randn(6, 1, 4), torch.tensor([0, 6])
 

@@ -28,9 +28,13 @@ class _Variable(higher_order_ops.BaseHOPVariable):
 
     supports_aliasing = supports_input_mutation = True
 
-    def _call_function(self, *args: Any, **kwargs: Any) -> Any:
+    def _call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
+        for (
+            option
+        ) in kwargs.values():  # A symbolic float gets its node where it is first used: not in the body.
+            option.as_proxy()
         with ScalarIndices():  # For the fake tensors from which Dynamo learns shapes.
-            return super()._call_function(*args, **kwargs)
+            return super()._call_function(tx, args, kwargs)
 
 
 class WithMods(HigherOrderOperator):

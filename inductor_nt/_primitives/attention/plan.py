@@ -14,8 +14,9 @@ from ..._layout.tiles import block, ceil_div, tiles
 from ..row_ids.plan import eager_row_ids
 from . import tilings
 from .call import Backward
+from .mods.bounds import Verdict, verdict_of
 from .mods.formula import FAULT, OUT_OF_RANGE
-from .mods.source import SOURCES
+from .mods.source import SOURCES, VerdictSource
 from .problem import Problem, known
 
 _METAL_BUFFERS = 31
@@ -117,12 +118,16 @@ def _mean_lengths(problem: Problem, name: str) -> tuple[int, int]:
     return owned, others
 
 
+def _verdict(problem: Problem) -> Verdict | None:
+    mask = problem.formula and problem.formula.mask
+    return verdict_of(mask) if mask else None
+
+
 def _tiling(problem: Problem, name: str) -> tilings.Tiling:
     shape = tilings.Shape(
         max(problem.widths), problem.call.query.dtype.itemsize, *_mean_lengths(problem, name)
     )
-    if (formula := problem.formula) is not None:
-        shape = shape._replace(has_mods=True, has_mask=formula.mask is not None)
+    shape = shape._replace(has_mods=bool(problem.call.program), skips_cheaply=_verdict(problem) is not None)
     return tilings.choose(name, shape, limits.limits_of(problem.queries.device))
 
 
@@ -146,7 +151,12 @@ def _for_triton(kernel: Kernel, problem: Problem, name: str) -> None:
         "FAULT": FAULT,
     }
     direct = tuple(x.dtype if device.vendor == "nvidia" else None for x in problem.call.captured)
-    kernel.context = {**kernel.context, "direct": direct}
+    kernel.context = {
+        **kernel.context,
+        "direct": direct,
+        "verdict": _verdict(problem),
+        "verdict_source": VerdictSource,
+    }
 
 
 def _for_cpp(kernel: Kernel, problem: Problem, name: str) -> None:

@@ -29,7 +29,7 @@ class Shape(NamedTuple):
     owned: int  # The mean length of the side that programs own.
     others: int  # How many rows of the other side each of those sees.
     has_mods: bool = False
-    has_mask: bool = False
+    skips_cheaply: bool = False  # Whether it has a mask whose verdict on a tile takes a few operations.
 
 
 KERNELS = ("forward", "backward_queries", "backward_keys")
@@ -77,14 +77,14 @@ def _preferred(kernel: str, shape: Shape, limits: Limits) -> Tiling:
         raise Decline(f"heads {shape.width} wide do not fit a program's registers")
     # Short sequences would leave most of a large tile empty.
     if max(shape.owned, shape.others) <= _SHORT:
-        return Tiling(16, 16, 1 if shape.width * shape.itemsize <= 128 else 4, 1, SPLIT=shape.has_mask)
+        return Tiling(16, 16, 1 if shape.width * shape.itemsize <= 128 else 4, 1, SPLIT=shape.skips_cheaply)
     if shape.itemsize == 2 and not limits.has_matrix_units:  # Products are then computed in float32.
         rows = rows | _USUAL[4]
     elif shape.itemsize == 2 and limits.shared_bytes >= 227 * KB and not shape.has_mods:
         reached = (large for least, large in _LARGE.items() if min(shape.owned, shape.others) >= least)
         rows = rows | next(reached, {})
     tiling = rows[min(width for width in rows if width >= shape.width)][KERNELS.index(kernel)]
-    tiling = tiling._replace(SPLIT=shape.has_mask or shape.others >= _MEDIUM)
+    tiling = tiling._replace(SPLIT=shape.skips_cheaply or shape.others >= _MEDIUM)
     if shape.owned <= _SHORT // 2:
         return tiling._replace(TILE=16)
     return tiling._replace(STEP=16) if shape.others <= _SHORT // 2 else tiling
@@ -112,7 +112,7 @@ def _for_registers(kernel: str, shape: Shape, tiling: Tiling, limits: Limits) ->
     if limits.register_bytes >= 32 * KB:
         return tiling
     if shape.itemsize > 2 or not limits.has_matrix_units:  # A thread then holds whole rows of both operands.
-        return tiling._replace(TILE=16, STEP=16, WARPS=16, STAGES=1, SPLIT=shape.has_mask)
+        return tiling._replace(TILE=16, STEP=16, WARPS=16, STAGES=1, SPLIT=shape.skips_cheaply)
     if (
         kernel == "backward_keys"
     ):  # At a width of 128, a warp's k, v and their gradients would fill 12 KB of 16.

@@ -6,6 +6,7 @@ nothing of Python functions, and every back end is written from the same terms.
     tracing.py, traced.py, rules.py   Python functions -> terms
     terms.py, program.py              terms, and their text
     formula.py                        a program -> what a kernel computes: index checks and gradients added
+    bounds.py                         a mask -> whether a tile can be skipped
     operations.py                     each operation in ATen, Triton, C++ and Metal, and its derivative
     evaluate.py, source.py            terms -> tensors, and terms -> lines of a kernel
 """

@@ -13,10 +13,12 @@ from collections.abc import Sequence
 import torch
 
 from ...._kernels import metal_text, spelling
+from .bounds import Verdict
 from .formula import Formula
 from .operations import ON_INTEGERS, OPERATIONS
 from .terms import VARIABLES, Term, in_order
 
+_DEFINED = (*VARIABLES, "grad")  # By the template.
 _CPP_TYPES = {
     torch.bool: "int32_t",  # 0 or -1, as a comparison of vectors gives.
     torch.int32: "int32_t",
@@ -45,7 +47,7 @@ class Source:
 
     def __call__(self, term: Term) -> str:
         """Its name."""
-        if term.op in (*VARIABLES, "grad"):
+        if term.op in _DEFINED:
             return f"the_{term.op}"
         return f"term{self._numbers[term]}"
 
@@ -64,7 +66,7 @@ class Source:
         return " + ".join(f"{self._index(x)} * {tensor}{load.value}_step{dim}" for dim, x in indices) or "0"
 
     def _lines(self, terms: list[Term]) -> str:
-        return "\n".join(self._define(x, self._text(x)) for x in terms if self(x).startswith("term"))
+        return "\n".join(self._define(x, self._text(x)) for x in terms if x.op not in _DEFINED)
 
     def _text(self, term: Term) -> str:
         if term.op in ("constant", "size", "load"):
@@ -128,6 +130,26 @@ class TritonSource(Source):
             _direct_load(pointer, stored) if stored is not None and axes_of(term) else f"tl.load({pointer})"
         )
         return f"{text} != 0" if term.dtype == torch.bool else f"{text}.to({self._type(term.dtype)})"
+
+
+class VerdictSource(TritonSource):
+    """A mask's verdict on many steps at once. Their positions along `axis` are ``scanned``, a row for each step."""
+
+    def __init__(self, verdict: Verdict, axis: str, captured: int) -> None:
+        self._numbers = {term: number for number, term in enumerate(in_order(verdict))}
+        self._direct, self._axis = [None] * captured, axis
+        self.lines = self._lines(list(self._numbers))
+
+    def __call__(self, term: Term) -> str:
+        # Triton wants one shape for each name within a loop.
+        return "scanned" if term.op == self._axis else super().__call__(term).replace("term", "bound")
+
+    def _text(self, term: Term) -> str:
+        if term.op not in ("lowest", "highest"):
+            return super()._text(term)
+        fold = "tl.min" if term.op == "lowest" else "tl.max"
+        across = f"{fold}({self(term.args[0])}, 1)"
+        return across if self._axis in term.uses else f"{fold}({across}, 0)"
 
 
 def _direct_load(pointer: str, dtype: torch.dtype) -> str:
