@@ -136,7 +136,8 @@ def _inline(node: Node, symbols: dict[Any, Node], mutated: set[Node]) -> bool:
             decisions.declined("fusing attn_mask", reason, node)
             return False
     made = {stand_ins[source]: _zeros(node, source.meta["val"], shape) for source, shape in shapes.items()}
-    call = call._replace(program=mods.program, captured=[made.get(x, x) for x in mods.captured], sizes=sizes)
+    captured = [made.get(x, x) for x in mods.captured]
+    call = call._replace(program=mods.program, captured=captured, sizes=sizes)
     leading = given._replace(copies=[wanted.get(x, 0) for x in mods.captured]) if given else ()
     node.args = (*leading, *call)
     return True

@@ -46,8 +46,8 @@ def _readable(tensor: Node) -> Node:
 
 
 def _prepare(call: Call, copies: Sequence[int] = ()) -> tuple[GraphLauncher, Problem]:
-    launch = GraphLauncher(call.query.get_device())
     tensors: list[Node] = [*call[:3], *call.captured]
+    launch = GraphLauncher(tensors[0].get_device())
     if is_empty(call.offsets.shape[0] - 1, *(size for x in tensors for size in x.get_size())):
         raise Decline("a tensor is empty")
     call = Call._make([*map(_readable, call[:3]), *call[3:]])

@@ -97,3 +97,13 @@ def test_compiled_with_the_first_result_of_each_kernel_unused(target):
 def test_a_mask_scanned_in_several_chunks(kernels, unit):
     far = fixed(mask_mod=lambda b, h, i, j: j // 100 % 3 * unit != i // 64)
     compare(Case(Layout([130]), Layout([1100]), heads=(1, 1)), [far], kernels)
+
+
+@pytest.mark.targets("cuda")
+def test_a_new_batch_builds_no_eager_kernel(kernels):
+    from inductor_nt._kernels import eager_triton
+
+    for sizes in ([9, 3], [5, 11, 16]):
+        before = eager_triton._build.cache_info().misses
+        compare(Case(Layout(sizes), heads=(1, 1)), ["time gaps", "whole bias", "window"], kernels)
+    assert eager_triton._build.cache_info().misses == before

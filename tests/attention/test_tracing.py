@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.utils import counters
+from torch._inductor.utils import fresh_cache
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -237,3 +239,17 @@ def test_errors(options, error, message):
     x = torch.randn(6, 2, 4)
     with pytest.raises(error, match=message):
         ops.attention(x, x, x, torch.tensor([0, 6]), **options)
+
+
+@pytest.mark.full
+def test_the_compile_caches_hold_mods_and_tell_them_apart():
+    x, offsets, table = torch.randn(6, 1, 4), torch.tensor([0, 6]), torch.randn(6)
+
+    def function(x, shift):
+        return ops.attention(x, x, x, offsets, score_mod=lambda score, b, h, i, j: score + table[j - shift])
+
+    with fresh_cache(), torch._functorch.config.patch(strict_autograd_cache=True):
+        for shift, hits in [(0, 0), (1, 0), (0, 1)]:
+            counters.clear()
+            assert_close(compiled(function, backend="inductor")(x, shift), function(x, shift))
+            assert counters["aot_autograd"]["autograd_cache_hit"] == hits

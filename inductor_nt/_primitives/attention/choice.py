@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,6 +54,8 @@ def require_kernels(language: Language, problem: Problem, copies: Sequence[int] 
 
 def require_in_graph(language: Language, call: Call) -> None:
     """Declines where the operator is better, because it can call one of PyTorch's kernels."""
+    if language == "cpp" and sys.platform == "win32":
+        raise Decline("the C++ kernels are written in the vector types of GCC and Clang")
     if not (call.is_plain and call.is_unmasked_or_causal and call.query.dtype.itemsize == 2):
         return
     if language == "triton" and call.max_seqlen is not None:

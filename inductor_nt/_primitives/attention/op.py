@@ -41,10 +41,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _copies(x: Tensor) -> int:
-    """A symbolic size is taken to be large."""
-    if not all(isinstance(size, int) for size in x.shape):
-        return 1
-    return min(max(_ELEMENTS_IN_ALL_COPIES // max(math.prod(x.shape), 1), 1), 128)
+    count = math.prod(x.shape)
+    if isinstance(count, int):
+        return min(max(_ELEMENTS_IN_ALL_COPIES // max(count, 1), 1), 128)
+    # A symbolic size may grow, so only what looks like a small table gets a few.
+    return 16 if x.dim() <= 2 and (count.node.hint or math.inf) * 16 <= _ELEMENTS_IN_ALL_COPIES else 1
 
 
 def _gradient(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ import torch
 from ..._kernels import limits, spelling
 from ..._kernels.launch import Buffer, Decline, Kernel, Launcher, Output
 from ..._kernels.metal_text import TYPES
+from ..._layout.sequences import Size
 from ..._layout.tiles import block, ceil_div, tiles
 from ..row_ids.plan import eager_row_ids
 from . import tilings
@@ -131,13 +132,17 @@ def _tiling(problem: Problem, name: str) -> tilings.Tiling:
     return tilings.choose(name, shape, limits.limits_of(problem.queries.device))
 
 
-def _heads(problem: Problem, name: str) -> int:
-    return int((problem.call.key if name == "backward_keys" else problem.call.query).shape[1])
+def _grid(problem: Problem, name: str, tile: int) -> tuple[Size, int]:
+    """The tiles and the heads of the side that the kernel owns."""
+    side, rows = (
+        (problem.keys, problem.call.key) if name == "backward_keys" else (problem.queries, problem.call.query)
+    )
+    return tiles(side, tile), int(rows.shape[1])
 
 
 def _for_triton(kernel: Kernel, problem: Problem, name: str) -> None:
     tiling, device = _tiling(problem, name), limits.limits_of(problem.queries.device)
-    kernel.items, kernel.blocks = tiles(kernel.sequences, tiling.TILE), _heads(problem, name)
+    kernel.items, kernel.blocks = _grid(problem, name, tiling.TILE)
     kernel.constants = {
         **kernel.constants,
         **tiling._asdict(),
@@ -169,7 +174,7 @@ def _for_cpp(kernel: Kernel, problem: Problem, name: str) -> None:
 
 def _for_metal(kernel: Kernel, problem: Problem, name: str) -> None:
     threads, step = 32, min(_METAL_SHARED_BYTES // (4 * sum(problem.widths)), 32)
-    kernel.items, kernel.blocks = tiles(kernel.sequences, threads), _heads(problem, name)
+    kernel.items, kernel.blocks = _grid(problem, name, threads)
     kernel.constants = {**kernel.constants, "THREADS": threads, "STEP": step}
     headers = ("special_math",) if problem.call.program else ()
     kernel.context = {**kernel.context, "element_type": TYPES[problem.call.query.dtype], "headers": headers}

@@ -67,10 +67,10 @@ class Problem(NamedTuple):
     ) -> Kernel:
         """All but its grid and tiling. It adds to `partials`, the gradients of those captured tensors."""
         call, owns_keys = self.call, name == "backward_keys"
-        # From a key's side, the window is mirrored.
-        flip = slice(None, None, -1 if owns_keys else 1)
-        (own, other), (behind, ahead) = (self.queries, self.keys)[flip], (call.left, call.right)[flip]
-        own_done, other_done = (self.done or (0, 0))[flip]
+        own, other, behind, ahead = self.queries, self.keys, call.left, call.right
+        own_done, other_done = self.done or (0, 0)
+        if owns_keys:  # From a key's side, the window is mirrored.
+            own, other, behind, ahead, own_done, other_done = other, own, ahead, behind, other_done, own_done
         captured = {f"captured{number}": x for number, x in enumerate(call.captured)}
         numbers = self._numbers(partials)
         heads, (width, value_width) = int(call.query.shape[1]), self.widths
@@ -91,9 +91,7 @@ class Problem(NamedTuple):
                 "captured": tuple(captured),
                 "numbers": tuple(numbers),
                 "wanted": tuple(partials),
-                "copies": tuple(
-                    int(partials[n].shape[0]) if n in partials else 0 for n in range(len(captured))
-                ),
+                "tables": tuple(number for number, x in partials.items() if x.shape[0] > 1),
                 "owns_keys": owns_keys,
                 "softmax": call.softmax,
                 "align_end": call.align_end,
@@ -136,6 +134,7 @@ class Problem(NamedTuple):
             numbers.update((f"captured{number}_step{dim}", x) for dim, x in enumerate(strides))
         for number in partials:
             shape = self.call.captured[number].shape
+            numbers[f"grad{number}_copies"] = partials[number].shape[0]
             numbers[f"grad{number}_size"] = math.prod(shape)
             numbers.update(
                 (f"grad{number}_step{dim}", math.prod(shape[dim + 1 :])) for dim in range(len(shape))

@@ -44,9 +44,9 @@ def _each(op: str) -> Callable[[Interval, Interval], Interval]:
 
 
 def _hull(*corners: Term) -> Interval:
-    low, high = (
-        functools.reduce(lambda a, b, op=op: a.apply(op, b), corners) for op in ("minimum", "maximum")
-    )  # type: ignore[misc]
+    low = high = corners[0]
+    for corner in corners[1:]:
+        low, high = low.apply("minimum", corner), high.apply("maximum", corner)
     return low, high
 
 

@@ -26,8 +26,12 @@ class Operation(NamedTuple):
     derivative: Callable[..., Sequence[Term | None]] | None = None
 
 
+def _alike(aten: Callable[..., Any], text: str, derivative: Any = None) -> Operation:
+    return Operation(aten, text, text, text, derivative)
+
+
 def _infix(aten: Callable[..., Any], symbol: str, derivative: Any = None) -> Operation:
-    return Operation(aten, *[f"{{0}} {symbol} {{1}}"] * 3, derivative)
+    return _alike(aten, f"{{0}} {symbol} {{1}}", derivative)
 
 
 def _comparison(aten: Callable[..., Any], symbol: str) -> Operation:
@@ -96,7 +100,7 @@ OPERATIONS = {
         "metal::precise::pow({0}, {1})",
         _power_gradients,
     ),
-    "neg": Operation(torch.neg, *["-{0}"] * 3, lambda g, y, x: [-g]),
+    "neg": _alike(torch.neg, "-{0}", lambda g, y, x: [-g]),
     "abs": Operation(
         torch.abs, "tl.abs({0})", "{0} < 0 ? -{0} : {0}", "metal::abs({0})", lambda g, y, x: [g * sign(x)]
     ),
@@ -116,7 +120,7 @@ OPERATIONS = {
         "{type}({0})",
         lambda g, y, x: [g.to(x.dtype)],
     ),
-    "detach": Operation(Tensor.detach, *["{0}"] * 3),
+    "detach": _alike(Tensor.detach, "{0}"),
     "lt": _comparison(torch.lt, "<"),
     "le": _comparison(torch.le, "<="),
     "eq": _comparison(torch.eq, "=="),

@@ -44,7 +44,7 @@ def pack(program: Program, first: Sequence[Any] = ()) -> Mods:
     captured = {id(x): x for x in first}
     sizes: list[Any] = []
     for term in in_order(program):
-        row = [term.op, str(term.dtype).removeprefix("torch."), [row_of[x] for x in term.args]]
+        row: list[Any] = [term.op, str(term.dtype).removeprefix("torch."), [row_of[x] for x in term.args]]
         if term.op == "load":
             captured[id(term.value)] = term.value
             row.append(list(captured).index(id(term.value)))
