@@ -36,9 +36,11 @@ def by_loop(x, offsets):
 
 
 @pytest.mark.parametrize(
-    "threads, sizes", [(1, [3]), (2, [2, 1]), pytest.param(8, [1, 1, 1], marks=pytest.mark.full)]
+    "threads, batch, sizes",
+    [(2, 12, [3]), (2, 1, [2, 1]), pytest.param(3, 12, [1, 1, 1], marks=pytest.mark.full)],
 )
-def test_one_library_for_each_compile_thread(threads, sizes, builds):
+def test_kernels_share_libraries_unless_each_has_a_thread(threads, batch, sizes, builds, monkeypatch):
+    monkeypatch.setattr("inductor_nt.lowerings.compat.cpp_batches._BATCH", batch)
     x = torch.randn(8, 4)
     with torch._inductor.config.patch(compile_threads=threads):
         for _ in range(2):  # The second graph comes from the cache.

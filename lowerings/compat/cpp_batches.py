@@ -1,13 +1,14 @@
 """Build the C++ kernels of a jagged graph together.
 
 Each of our loops over sequences is a kernel of its own, and cuts Inductor's one kernel in two. Inductor calls the
-compiler for each, and most of a call goes into torch's headers and the linker. We make one call for each compile
-thread. The generated code only gains a line that asks for this, so it also serves graphs from the cache.
+compiler for each, and most of a call goes into torch's headers and the linker. We make few calls instead.
+The generated code only gains a line that asks for this, so it also serves graphs from the cache.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from ..ir.cache import per_graph
 from ._shared import is_lowering_our_op, read_by
 
 _REQUEST = "inductor_nt_builds_together"
+_BATCH = 12  # Kernels share their templates, so half as many take nearly as long to build.
 # What a source may define that another does too: its kernel, and helpers that are named after it.
 _OWN_NAMES = re.compile(r"\bkernel(?:_\w+)?\b")
 
@@ -49,9 +51,15 @@ def _hold_back(stock: Callable[..., Any], compiler: Any, argtypes: list[str], so
     return stock(compiler, argtypes, source_code)
 
 
+def _number_of_batches(kernels: int) -> int:
+    """With a thread for each kernel, sharing would save no time."""
+    threads = max(get_compile_threads(), 1)
+    return kernels if threads >= kernels else min(threads, math.ceil(kernels / _BATCH))
+
+
 def _build_and_wait(stock: Callable[..., None], compiler: Any, scope: dict[str, Any]) -> None:
     names = [name for name, value in scope.items() if isinstance(value, _Waiting)]
-    count = min(len(names), max(get_compile_threads(), 1)) if names else 0
+    count = _number_of_batches(len(names)) if names else 0
     batches = [names[first::count] for first in range(count)]
     started = [_start([scope[name] for name in batch]) for batch in batches]
     for batch, build in zip(batches, started):

@@ -6,6 +6,7 @@ import functools
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 from torch._dynamo.device_interface import get_interface_for_device
 from torch._inductor.runtime.hints import DeviceProperties
 
@@ -62,6 +63,8 @@ def _add_device_guards():
 
 @contextlib.contextmanager
 def pretend(name):
+    if name != "mps":
+        pytest.importorskip("triton", reason=f"emulating {name} needs Triton")
     _add_device_guards()
     answers = {
         "torch._inductor.runtime.hints.DeviceProperties.create": _HINTS[name],
