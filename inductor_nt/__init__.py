@@ -4,6 +4,7 @@ Importing this package is the whole set-up.
 """
 
 from . import ops
+from ._attention import attention
 from ._bucket import bucket
 from ._explain import explain
 from ._nested import from_padded, positions
@@ -13,6 +14,7 @@ from ._plugin.activation import disable, enable, is_enabled
 from ._unpad.api import unpad
 
 __all__ = [
+    "attention",
     "bucket",
     "convert",
     "disable",

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.nested import nested_tensor_from_jagged
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
-from inductor_nt._attention import attention
+from inductor_nt import attention
 
 from .oracle import Layout, assert_same, loop
 from .test_njt import maybe_compiled

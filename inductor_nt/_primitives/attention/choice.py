@@ -40,15 +40,12 @@ wants_flash._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def require_kernels(language: Language, problem: Problem, copies: Sequence[int] = ()) -> None:
     """Declines unless our kernels take this pass. `copies` are those of the backward pass."""
-    call = problem.call
     if any(copies) and torch.are_deterministic_algorithms_enabled():
         raise Decline("the kernels add up the gradients of captured tensors in no fixed order")
-    if max(known(side.total) or 0 for side in (problem.queries, problem.keys)) > MOST_POSITIONS:
-        raise Decline("the kernels count rows in 32 bits")
-    if ((known(problem.queries.total) or 0) // 16 + (known(problem.queries.batch) or 0)) * call.query.shape[
-        1
-    ] >= 2**31:
-        raise Decline("the kernels count pairs of a head and a tile in 32 bits")
+    rows = max(known(side.total) or 0 for side in (problem.queries, problem.keys))
+    programs = (rows // 16 + (known(problem.queries.batch) or 0) + 2) * int(problem.call.query.shape[1])
+    if rows > MOST_POSITIONS or programs >= 2**31:
+        raise Decline("the kernels count rows, and pairs of a head and a tile, in 32 bits")
     _plan().check_fit(language, problem)
 
 

@@ -29,9 +29,8 @@ class _Variable(higher_order_ops.BaseHOPVariable):
     supports_aliasing = supports_input_mutation = True
 
     def _call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
-        for (
-            option
-        ) in kwargs.values():  # A symbolic float gets its node where it is first used: not in the body.
+        # A symbolic float gets its node where it is first used, which must not be in the body.
+        for option in kwargs.values():
             option.as_proxy()
         with ScalarIndices():  # For the fake tensors from which Dynamo learns shapes.
             return super()._call_function(tx, args, kwargs)

@@ -125,19 +125,17 @@ def _verdict(problem: Problem) -> Verdict | None:
 
 
 def _tiling(problem: Problem, name: str) -> tilings.Tiling:
-    shape = tilings.Shape(
-        max(problem.widths), problem.call.query.dtype.itemsize, *_mean_lengths(problem, name)
-    )
+    lengths = _mean_lengths(problem, name)
+    shape = tilings.Shape(max(problem.widths), problem.call.query.dtype.itemsize, *lengths)
     shape = shape._replace(has_mods=bool(problem.call.program), skips_cheaply=_verdict(problem) is not None)
     return tilings.choose(name, shape, limits.limits_of(problem.queries.device))
 
 
 def _grid(problem: Problem, name: str, tile: int) -> tuple[Size, int]:
     """The tiles and the heads of the side that the kernel owns."""
-    side, rows = (
-        (problem.keys, problem.call.key) if name == "backward_keys" else (problem.queries, problem.call.query)
-    )
-    return tiles(side, tile), int(rows.shape[1])
+    if name == "backward_keys":
+        return tiles(problem.keys, tile), int(problem.call.key.shape[1])
+    return tiles(problem.queries, tile), int(problem.call.query.shape[1])
 
 
 def _for_triton(kernel: Kernel, problem: Problem, name: str) -> None:
@@ -166,9 +164,8 @@ def _for_triton(kernel: Kernel, problem: Problem, name: str) -> None:
 
 def _for_cpp(kernel: Kernel, problem: Problem, name: str) -> None:
     # Two products of the backward pass sum over a panel's queries, so there it is as tall as wastes little.
-    step, panel = (
-        (128, 1) if name == "forward" else (96, block(_mean_lengths(problem, name)[1] // 4, 32, 128))
-    )
+    tall = block(_mean_lengths(problem, name)[1] // 4, 32, 128)
+    step, panel = (128, 1) if name == "forward" else (96, tall)
     kernel.constants = {**kernel.constants, "TILE": 256, "STEP": step, "PANEL": panel}
 
 
