@@ -21,7 +21,8 @@ def bucket(x: Tensor, *, batch_multiple: int = 1) -> Tensor:
     njt: Any = x
     rows = njt._ragged_idx - 1
     values = x.values().movedim(rows, 0) if rows else x.values()
-    values, *layout = ops.bucket(values, njt.offsets(), lengths=njt.lengths(), batch_multiple=batch_multiple)
-    return torch.nested.nested_tensor_from_jagged(
-        values.movedim(0, rows) if rows else values, *layout, jagged_dim=rows + 1
+    values, offsets, *lengths = ops.bucket(
+        values, njt.offsets(), lengths=njt.lengths(), batch_multiple=batch_multiple
     )
+    values = values.movedim(0, rows) if rows else values
+    return torch.nested.nested_tensor_from_jagged(values, offsets, lengths[0] if lengths else None, rows + 1)

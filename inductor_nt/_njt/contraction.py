@@ -79,8 +79,8 @@ def _reduce(x: Jagged, rows: list[tuple[Tensor, str]], ragged: str, needed: str)
         torch.broadcast_shapes(a.shape[: 1 + len(shared)], b.shape[: 1 + len(shared)]),
         1 + len(shared),
     )
-    matrices = (
+    flat_a, flat_b = (
         part.reshape(*part.shape[:count], math.prod(part.shape[count:])).expand(*lead, -1) for part in (a, b)
     )
-    result = ops.contract(*matrices, x.offsets, lengths=x.lengths)
+    result = ops.contract(flat_a, flat_b, x.offsets, lengths=x.lengths)
     return result.view(x.batch, *lead[1:], *a.shape[count:], *b.shape[count:]), shared + left + right

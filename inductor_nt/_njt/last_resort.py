@@ -84,11 +84,13 @@ def _per_sequence(dims: _Dims, has_weights: bool, func: Callable[..., Any], *arg
         return like.copy_(result) if in_place else result
     if len({len(result) for result in results}) > 1:
         decline(name, "the number of its results differs from one sequence to the next")
+
+    def longer_piece(at: int) -> Tensor:
+        return longer()[min(at, len(longer()) - 1)]
+
+    columns = enumerate(zip(*results))
     return type(results[0])(
-        [
-            _joined(name, like, pieces, lambda at=at: longer()[min(at, len(longer()) - 1)])
-            for at, pieces in enumerate(zip(*results))
-        ]  # type: ignore[misc]
+        [_joined(name, like, pieces, functools.partial(longer_piece, at)) for at, pieces in columns]
     )
 
 

@@ -47,9 +47,9 @@ _TRACED = WeakIdKeyDictionary()  # Offsets -> a key -> a layout made from them, 
 _GROWN = WeakIdKeyDictionary()  # Offsets -> (their state, the count that was added, the layout before).
 
 
-def _state(tensor: Tensor) -> Hashable:
+def _state(tensor: Any) -> Hashable:
     """Differs once the tensor is written to, and from one trace to the next. Where writes leave no mark, always."""
-    inner = mb_unwrap_functional_tensor(tensor._values if is_njt(tensor) else tensor)  # type: ignore[attr-defined]
+    inner = mb_unwrap_functional_tensor(tensor._values if is_njt(tensor) else tensor)
     if isinstance(inner, FakeTensor):
         mode = get_proxy_mode()
         version = 0 if tensor.is_inference() else tensor._version

@@ -23,9 +23,8 @@ def sort(input: Any, dim: int = -1, descending: bool = False, *, stable: bool | 
     if not is_ragged(input, dim):
         return NotImplemented
     x = Jagged.of(input)
-    return torch.return_types.sort(
-        [x.wrap(part) for part in ops.sort(x.values, x.offsets, descending, lengths=x.lengths)]
-    )
+    values, order = ops.sort(x.values, x.offsets, descending, lengths=x.lengths)
+    return torch.return_types.sort((x.wrap(values), x.wrap(order)))
 
 
 @overrides("argsort")
@@ -41,8 +40,8 @@ def topk(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool =
     if not is_ragged(input, dim):
         return NotImplemented
     x = Jagged.of(input)
-    results = ops.topk(x.values, x.offsets, k, largest, lengths=x.lengths)
-    return torch.return_types.topk([part.movedim(1, x.ragged_dim) for part in results])
+    values, order = ops.topk(x.values, x.offsets, k, largest, lengths=x.lengths)
+    return torch.return_types.topk((values.movedim(1, x.ragged_dim), order.movedim(1, x.ragged_dim)))
 
 
 @overrides("kthvalue")
@@ -50,8 +49,8 @@ def kthvalue(input: Any, k: int, dim: int = -1, keepdim: bool = False) -> Any:
     if not is_ragged(input, dim):
         return NotImplemented
     x = Jagged.of(input)
-    results = ops.kthvalue(x.values, x.offsets, k, lengths=x.lengths)
-    return torch.return_types.kthvalue([_with_dim(x, part, keepdim) for part in results])
+    value, position = ops.kthvalue(x.values, x.offsets, k, lengths=x.lengths)
+    return torch.return_types.kthvalue((_with_dim(x, value, keepdim), _with_dim(x, position, keepdim)))
 
 
 @overrides("median", "nanmedian", with_func=True)

@@ -29,10 +29,10 @@ def rows_at(x: Jagged, sequences: Tensor | None, position: Tensor | int) -> Tens
         ids = torch.arange(x.batch, device=device).view(x.batch, *[1] * position.dim())
     else:
         ids = sequence_numbers(sequences.to(device).flatten(), x.batch).view(sequences.shape)
-    ids, position = torch.broadcast_tensors(ids, position.to(device))
-    flat, position = ids.flatten(), position.flatten()
-    position = torch.where(position < 0, position + lookup(source.sizes, flat), position)
-    return checked_rows(source, flat, position, IndexError).view(ids.shape)
+    ids, given = torch.broadcast_tensors(ids, position.to(device))
+    flat, at = ids.flatten(), given.flatten()
+    at = torch.where(at < 0, at + lookup(source.sizes, flat), at)
+    return checked_rows(source, flat, at, IndexError).view(ids.shape)
 
 
 def picked(x: Jagged, position: Tensor | int) -> Tensor:

@@ -102,12 +102,9 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | N
 
 
 @overrides("constant_pad_nd")
-def _constant_pad(input: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
-    return (
-        F.pad(input, pad, value=value)
-        if any(pad[2 * (input.dim() - 1 - input._ragged_idx) :][:2])
-        else NotImplemented
-    )  # type: ignore[attr-defined]
+def _constant_pad(input: Any, pad: Sequence[int], value: float = 0) -> Tensor:
+    at = 2 * (input.dim() - 1 - input._ragged_idx)
+    return F.pad(input, pad, value=value) if any(pad[at : at + 2]) else NotImplemented
 
 
 @overrides("diff")

@@ -46,7 +46,7 @@ def count_nonzero(input: Tensor, dim: Any = None) -> Tensor:
 def aminmax(input: Tensor, *, dim: Any = None, keepdim: bool = False) -> Any:
     if not _is_ours(input, dim):
         return NotImplemented
-    return torch.return_types.aminmax([input.amin(dim, keepdim), input.amax(dim, keepdim)])
+    return torch.return_types.aminmax((input.amin(dim, keepdim), input.amax(dim, keepdim)))
 
 
 @overrides("var_mean", "std_mean", with_func=True)

@@ -72,7 +72,7 @@ def max_pool1d(
 ) -> Any:
     if not is_ragged(input, -1):
         return NotImplemented
-    window = Window.of_pooling(*map(_one, (kernel_size, stride, padding, dilation)), ceil_mode)
+    window = Window.of_pooling(_one(kernel_size), _one(stride), _one(padding), _one(dilation), ceil_mode)
     x, change = Jagged.of(input), _change(window)
     *result, positions = max_pool(
         x.values, x.offsets, window, lengths=x.lengths, total=placer(input, x, change)

@@ -142,8 +142,8 @@ def cat(
             f"inductor_nt: cannot join rows of shapes {[tuple(part.shape[1:]) for part in values]}"
         )
     bases = [0]  # Of each part's rows, were they all in one tensor.
-    for part in values:
-        bases.append(bases[-1] + part.shape[0])
+    for tensor in values:
+        bases.append(bases[-1] + tensor.shape[0])
     starts = [part.starts + base for part, base in zip(parts, bases)]
     enough = bases[-1] if all(part is None for part in holes) else None
     if dim == 0:

@@ -19,10 +19,11 @@ from ..ir.sequences import GraphSequences
 
 
 def _run(layouts: Any, total: Size, taps: Taps, **tensors: Node) -> Node:
-    source = GraphSequences(*layouts[:2], tensors["values"].get_size()[0])
+    offsets, lengths, target_offsets, target_lengths = layouts
+    source = GraphSequences(offsets, lengths, tensors["values"].get_size()[0])
     if is_empty(source.total):
         raise Decline("there are no values to read")
-    target = GraphSequences(*layouts[2:], total)
+    target = GraphSequences(target_offsets, target_lengths, total)
     operands = {name: GraphOperand(tensor) for name, tensor in tensors.items()}
     return CONVOLVE(GraphLauncher(target.device), target, source=source.tensors, taps=taps, **operands)
 

@@ -29,7 +29,9 @@ _STEPS = "int stride, int spread, int dilation, int padding"
 def _checked(
     values: Tensor, other: Tensor, layouts: Any, total: int, taps: Taps
 ) -> tuple[Sequences, Sequences]:
-    source, target = Sequences(*layouts[:2], values.shape[0]), Sequences(*layouts[2:], total)
+    offsets, lengths, target_offsets, target_lengths = layouts
+    source = Sequences(offsets, lengths, values.shape[0])
+    target = Sequences(target_offsets, target_lengths, total)
     check_jagged(values, *source[:2])
     check_offsets(*target[:2], values.device)
     check_batch("the target", target.offsets[1:], source.offsets)
