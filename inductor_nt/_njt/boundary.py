@@ -174,7 +174,8 @@ def _allocate(values: Tensor, frame: Frame) -> Any:
     ragged, dim = nested_tensor.get_tensor_symint(source), frame.ragged_dim - 1
     shape, strides = values.shape, values.stride()
     size = (frame.offsets.shape[0] - 1, *shape[:dim], ragged, *shape[dim + 1 :])
-    strides = (torch.SymInt(NestedIntNode(ragged.node.nested_int(), strides[dim])), *strides)
+    step: Any = torch.SymInt(NestedIntNode(ragged.node.nested_int(), strides[dim]))
+    strides = (step, *strides)
     x: Any = Tensor._make_wrapper_subclass(
         NestedTensor,
         size,

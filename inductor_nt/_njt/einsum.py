@@ -45,7 +45,7 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     ]
     inputs = ",".join(ragged * has + rest for rest, has in zip(rests, has_rows))
 
-    def dense(*rows: Tensor) -> Tensor:
+    def dense(*rows: Any) -> Tensor:
         given = iter(rows)
         trimmed = [
             next(given)[(..., *[0] * (rank - len(rest)))] if has else operand

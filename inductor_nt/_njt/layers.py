@@ -147,10 +147,9 @@ def embedding_bag(input: Any, weight: Tensor, per_sample_weights: Any = None, **
     if Unused.among(x.sequences):
         sizes = x.sizes()
         offsets = offsets_of(sizes)
-        ids, scales = (
-            None if rows is None else _primitives.repack(rows, x.offsets, offsets, sizes, x.total, False)
-            for rows in (ids, scales)
-        )
+        ids = _primitives.repack(ids, x.offsets, offsets, sizes, x.total, False)
+        if scales is not None:
+            scales = _primitives.repack(scales, x.offsets, offsets, sizes, x.total, False)
         if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
             ids, weight, options = _with_spare_entry(ids, Sequences(offsets, None, x.total), weight, options)
         options |= {"offsets": offsets, "include_last_offset": False}  # The unused rows make one more bag.

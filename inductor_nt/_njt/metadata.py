@@ -51,8 +51,8 @@ def _getter(name: str) -> Any:
 
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    Tensor.size: lambda x, dim=None: _whole_or_one(_shape(x), dim),
-    Tensor.stride: lambda x, dim=None: _whole_or_one(x._strides, dim),
+    Tensor.size: lambda x, *args, **kwargs: _whole_or_one(_shape(x), *args, **kwargs),
+    Tensor.stride: lambda x, *args, **kwargs: _whole_or_one(x._strides, *args, **kwargs),
     Tensor.dim: lambda x: len(x._size),
     _getter("ndim"): lambda x: len(x._size),
     _getter("shape"): _shape,

@@ -84,10 +84,11 @@ class Call(NamedTuple):
         try:
             rows = self.rows()
             want = self.one_by_one(rows)
-            for lead in ((2, 2), (1, 4)):
-                batch = [t.unflatten(0, lead).movedim(1, self.ragged_dim).clone() for t in rows]
+            for lead in ((2, 2), (1, 3)):
+                count = lead[0] * lead[1]
+                batch = [t[:count].unflatten(0, lead).movedim(1, self.ragged_dim).clone() for t in rows]
                 got = [t.movedim(self.ragged_dim, 1) for t in self.run(self.batched, batch)]
-                assert_same(got, [t.unflatten(0, lead) for t in want])
+                assert_same(got, [t[:count].unflatten(0, lead) for t in want])
         except Exception:
             return False
         return any(t.numel() for t in want)
