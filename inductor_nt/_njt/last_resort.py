@@ -29,7 +29,9 @@ _OTHERS = (
 _Dims = Callable[[Any, Sequence[Any], dict[str, Any]], list[int]]
 
 
-def _per_sequence(dims: _Dims, has_weights: bool, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _per_sequence(
+    dims: _Dims, has_weights: bool, func: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     operands = [*args, *kwargs.values()]
     like = next(filter(is_njt, operands), None)
     if like is None or 0 in (along := dims(like, args, kwargs)) or like._ragged_idx not in along:

@@ -111,7 +111,7 @@ def _constant_pad(input: Any, pad: Sequence[int], value: float = 0) -> Tensor:
 def diff(input: Any, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
     if not is_ragged(input, dim):
         return NotImplemented
-    if prepend is not None or append is not None:
+    if n != 0 and (prepend is not None or append is not None):
         input = cat([part for part in (prepend, input, append) if part is not None], dim)
     return rearranged(input, Change.adding(-n), ops.diff, n)
 

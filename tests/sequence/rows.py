@@ -131,6 +131,8 @@ ROWS = [
         ("F.pad", lambda t: F.pad(t.x, (1, 0, -1, 2)), LONG | {"rank": 3}),
         ("F.pad", lambda t: F.pad(t.x.transpose(1, 2), (2, 1), "reflect"), LONG | FLOAT | {"rank": 3}),
         ("roll", lambda t: t.x.roll(2, t.j), {"syncs": False}),
+        ("roll", lambda t: t.x.roll(shifts=(1, -1), dims=(1, 2)), {"syncs": False, "rank": 3}),
+        ("diff", lambda t: t.x.diff(0, t.j, prepend=t.q)),
         ("diff", lambda t: t.x.diff(dim=t.j, prepend=t.q)),
         ("narrow", lambda t: t.x.narrow(t.j, -3, 2), LONG),
         ("x[:, a:b:c]", lambda t: t.x[at(t, slice(1, None, 2))]),
