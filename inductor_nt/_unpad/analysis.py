@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -39,7 +41,8 @@ class Analysis:
         self.axes = Axes(graph)
         found = ((node, patterns.attention(node, self.writes.pinned)) for node in graph.nodes)
         self.attentions = {node: attention for node, attention in found if attention}
-        self.outputs = list(graph.output_node().args[0])
+        # Nodes, and sizes that the model returns.
+        self.outputs: Any = graph.output_node().args[0]
 
     def known(self, unknown_inputs: set[Node]) -> set[Node]:
         """The nodes that can be had cheaply, ahead of the model: masks, labels, positions and their like."""

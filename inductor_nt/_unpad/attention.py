@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Node, Proxy
+from torch.fx import Node
 
 from . import carries as table
 from . import runtime
 from .axes import Place
 from .doubts import Doubts, Leak
 from .facts import lift
-from .nodes import Size, aten, first, is_size, op_of, rank, shape, value
+from .nodes import Proxy, Size, aten, first, is_size, op_of, rank, shape, value
 from .patterns import Attention
 from .values import laid_out_as
 
@@ -128,8 +128,8 @@ class Attentions:
 
         def bias(**how: Any) -> Proxy | None:
             """(B, heads, Sq, Sk), compact."""
-            found = attention.bias and self.facts.bias(attention.bias, steps=attention.steps, **how)
-            if not isinstance(found, Proxy):
+            found = self.facts.bias(attention.bias, steps=attention.steps, **how)
+            if attention.bias is None or not isinstance(found, Proxy):
                 return None
             own = shape(attention.bias) if attention.steps else scores
             found = found if attention.steps else lift(found, attention.bias, node)
@@ -145,7 +145,7 @@ class Attentions:
             else self.call(torch.ones, (batch, side.length), dtype=torch.bool, device=device)
             for side in sides
         ]
-        mask = self.call(runtime.with_causal, bias(), *keeps, attention.is_causal)
+        mask: Proxy | None = self.call(runtime.with_causal, bias(), *keeps, attention.is_causal)
         verdict = self.call(runtime.judge, mask, *keeps)
         if verdict.node not in self.verdicts:
             self.verdicts.append(verdict.node)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
@@ -145,10 +145,11 @@ class Axes:
     def _reshape(self, node: Node) -> None:
         x, sizes = first(node), shape(node)
         self.groups[node] = list(_groups(shape(x), sizes))
-        old, factors, moves = self.factors[x], [], {}
+        old, moves = self.factors[x], {}
+        factors: list[Factor] = []
         for taken, dims in _groups([factor.size for factor in old], sizes):
             wide = [dim for dim in dims if not is_size(sizes[dim], 1)]
-            left = sizes[wide[0]] if wide else 1
+            left: Any = sizes[wide[0]] if wide else 1
             # Where dims are cut anew, leading factors can stay whole: (B, H * D) -> (B * H, D) keeps B.
             for index in taken:
                 if len(wide) > 1 and not is_size(left % old[index].size, 0):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node, Proxy
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 from torch.utils._sympy.interp import sympy_interp
@@ -15,7 +15,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from . import runtime
 from .capture import SYMBOLS, Checkpoint
-from .nodes import is_tensor, shape
+from .nodes import Proxy, is_tensor, shape
 
 
 class Builder(GraphAppendingTracer):

@@ -114,7 +114,7 @@ class Call:
             _active.call = outer
             for entry in self._entries.values():
                 if type(entry.tensor) is Partial:
-                    entry.tensor.__class__ = Tensor
+                    entry.tensor.__class__ = Tensor  # type: ignore[assignment]
         try:
             changes = (
                 any(self._finished(x) is not x for x in tree_leaves(result))
@@ -220,7 +220,7 @@ class Call:
     def as_plain(tensors: Iterable[Any]) -> Iterator[None]:
         partial = [x for x in tensors if type(x) is Partial]
         for x in partial:
-            x.__class__ = Tensor
+            x.__class__ = Tensor  # type: ignore[assignment]
         try:
             yield
         finally:

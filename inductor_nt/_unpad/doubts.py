@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import enum
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch.fx import Node, Proxy
+from torch.fx import Node
 
 from . import carries as table
 from .facts import Facts, lift, moved_operands
-from .nodes import arguments, aten, first, name_of, op_of, operands, rank, value
+from .nodes import Proxy, arguments, aten, first, name_of, op_of, operands, rank, value
 from .values import combine
 
 READ_AFTER_BREAK = "padded positions are read after a graph break"
@@ -136,14 +136,14 @@ class Doubts:
         place = self.values.place(x)
         return not place or not self.values.axes.follows(x, place, node)
 
-    def _rule(self, node: Node, doubts: dict[Node, Doubt]) -> tuple[Proxy, bool]:
+    def _rule(self, node: Node, doubts: dict[Node, Doubt]) -> tuple[Any, bool]:
         """The doubt, and whether the op may have cleared any."""
         facts, op = self.facts, op_of(node)
 
         def doubt_of(x: object) -> Proxy | None:
             return doubts[x].where if isinstance(x, Node) and x in doubts else None
 
-        def carried(*only: Node) -> Proxy | None:
+        def carried(*only: Node) -> Any:
             pairs = zip(operands(node), self.values.axes.carries[node] or [])
             return combine(
                 operator.or_,

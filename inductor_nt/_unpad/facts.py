@@ -10,11 +10,11 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch.fx import Node, Proxy
+from torch.fx import Node
 
 from . import carries as table
 from . import patterns, runtime
-from .nodes import arguments, aten, constant, first, op_of, operands, ops, rank, shape, value
+from .nodes import Proxy, arguments, aten, constant, first, op_of, operands, ops, rank, shape, value
 from .values import Values, combine
 
 _JOINS = ops("cat stack")

@@ -154,7 +154,7 @@ def _trace_dims(function: Callable[..., Any], given: Any) -> list[tuple[int, int
     mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
 
     def fake(x: Tensor) -> Tensor:
-        context = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC] * x.dim())
+        context: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC] * x.dim())
         return mode.from_tensor(
             torch.empty(x.shape, dtype=x.dtype, device=x.device), symbolic_context=context
         )

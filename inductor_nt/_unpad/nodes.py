@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import SymInt
@@ -12,6 +12,22 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 aten = torch.ops.aten
 Size = int | SymInt
+
+if TYPE_CHECKING:
+
+    class Proxy(torch.fx.Proxy):
+        """FX adds the operators at run time, where a type checker does not see them."""
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, index: Any) -> Proxy: ...
+        def __invert__(self) -> Proxy: ...
+        def __and__(self, other: Any) -> Proxy: ...
+        def __or__(self, other: Any) -> Proxy: ...
+        def __mul__(self, other: Any) -> Proxy: ...
+        def __mod__(self, other: Any) -> Proxy: ...
+
+else:
+    Proxy = torch.fx.Proxy
 
 
 class Unsupported(Exception):

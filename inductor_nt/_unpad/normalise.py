@@ -38,11 +38,9 @@ def _returns_its_operand(node: Node) -> bool:
         return not (arguments(node)["train"] and arguments(node)["p"])
     if op_of(node) not in ops("to type_as contiguous"):
         return False
+    module: Any = node.graph.owning_module
     # Where it cannot, `contiguous` stays: a later view may rely on it.
-    is_needed = (
-        op_of(node) is aten.contiguous
-        and node.meta["modes"].grad == node.graph.owning_module.meta["modes"].grad
-    )
+    is_needed = op_of(node) is aten.contiguous and node.meta["modes"].grad == module.meta["modes"].grad
     return not is_needed and memory(node) == memory(first(node))
 
 

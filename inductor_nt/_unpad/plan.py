@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Node, Proxy
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from . import carries as table
@@ -20,7 +20,7 @@ from .attention import Kind
 from .axes import Place
 from .compiler import Compiler
 from .doubts import Leak
-from .nodes import Note, hint, is_tensor, name_of, op_of, operands, ops, shape
+from .nodes import Note, Proxy, hint, is_tensor, name_of, op_of, operands, ops, shape
 from .rewrite import Rewrite
 from .values import Values
 
@@ -83,7 +83,9 @@ class Plan:
             requirements = list(self.rewrite.doubts.requirements.values())
             leaks = [leak for number in failed for leak in requirements[number]]
             padded = (
-                self._with_remedy(leaks) if len(self._successors) < 2 else self.setting.analysis.graph.nodes
+                self._with_remedy(leaks)
+                if len(self._successors) < 2
+                else set(self.setting.analysis.graph.nodes)
             )
             self._successors[failed] = Plan(self.setting, padded, self.leaks + leaks)
         return self._successors[failed]

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from torch.fx import Node, Proxy
+from torch.fx import Node
 
 from . import carries as table
 from . import writes
@@ -14,7 +14,7 @@ from .analysis import HEAVY
 from .attention import Attentions, Kind
 from .doubts import LABEL_ON_PADDING, READ_AFTER_BREAK, Doubts, Leak
 from .facts import Facts
-from .nodes import arguments, aten, first, hint, is_size, is_tensor, op_of, operands, rank, shape
+from .nodes import Proxy, arguments, aten, first, hint, is_size, is_tensor, op_of, operands, rank, shape
 from .values import Values
 
 

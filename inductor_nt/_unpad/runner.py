@@ -50,9 +50,8 @@ class Runner:
             **{name: options[name] for name in ("backend", "mode", "options") if name in options}
         )
         capturing = {name: option for name, option in options.items() if name not in vars(compiler)}
-        self._unpadded = torch.compile(
-            own_frame(function), backend=Backend(compiler), **{"dynamic": True} | capturing
-        )
+        capturing.setdefault("dynamic", True)
+        self._unpadded = torch.compile(own_frame(function), backend=Backend(compiler), **capturing)
         self._warned: set[str] = set()
 
     @torch.compiler.disable

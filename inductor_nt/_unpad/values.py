@@ -11,14 +11,14 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch.fx import Node, Proxy
+from torch.fx import Node
 from torch.fx.node import map_arg
 
 from .analysis import Analysis
 from .axes import Place
 from .builder import Builder
 from .carries import Dims
-from .nodes import hint, is_size, rank, shape, value
+from .nodes import Proxy, hint, is_size, rank, shape, value
 
 
 class Packing(NamedTuple):
