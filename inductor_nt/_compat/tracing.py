@@ -8,17 +8,19 @@ from typing import Any
 import torch
 from torch._functorch._aot_autograd import schemas
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.nested._internal.nested_tensor import NestedTensor
 from torch.utils._sympy.singleton_int import SingletonInt
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._plugin.changes import add, wrap
+from .._plugin.changes import add, set_items, wrap
 from .._plugin.patches import Patch
 
 _NJT = "torch.nested._internal.nested_tensor.NestedTensor"
 _SCHEMAS = "torch._functorch._aot_autograd.schemas"
 _SHAPE_ENV = "torch.fx.experimental.symbolic_shapes.ShapeEnv"
 _LABELS = WeakIdKeyDictionary()
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def _without_local_sizes(stock: Callable[..., Any], env: Any, *args: Any, **kwargs: Any) -> Any:
@@ -77,7 +79,26 @@ def _without_shape(stock: Callable[..., Any], meta: Any, results: Any, **kwargs:
     return stock(meta, results, **kwargs)
 
 
+def _nll_loss_of_equal_sizes(scores: Any, target: Any, *options: Any, **named: Any) -> Any:
+    if (
+        scores.dim() > 1
+        and target.dim() > 0
+        and has_free_unbacked_symbols((scores.shape[0], target.shape[0]))
+    ):
+        torch._check(scores.shape[0] == target.shape[0])
+    return torch.ops.aten.nll_loss_nd.default._op_dk(_COMPOSITE, scores, target, *options, **named)
+
+
 FEATURES = {
+    "losses over the real rows of two NJTs": [
+        Patch(
+            "torch.ops.aten.nll_loss_nd.default.py_kernels",
+            set_items({_COMPOSITE: _nll_loss_of_equal_sizes}),
+            "Tracing fails to compare two batch sizes that depend on the data.",
+            until="2.13",
+            dense=True,
+        )
+    ],
     "NJTs built inside a graph": [
         Patch(
             f"{_SHAPE_ENV}.produce_guards_verbose",

@@ -33,6 +33,7 @@ def _read_sizes(numbers: Tensor) -> list[int]:
 
 
 def _rows(x: Jagged, first: int, count: int) -> Tensor:
+    torch._check(first <= x.total)  # Torch 2.11 does not infer it from the next.
     torch._check(first + count <= x.total)
     # Dynamo looks for each new size among the results, and cannot find this one in a storage offset.
     if isinstance(first, torch.SymInt) and get_proxy_mode() is None:

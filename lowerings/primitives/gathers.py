@@ -9,6 +9,7 @@ from torch._inductor import lowering
 from torch._inductor.virtualized import V, ops
 
 from inductor_nt import _primitives
+from inductor_nt._layout.dtypes import FLOAT8
 
 from ..ir.builder import (
     Index,
@@ -83,12 +84,16 @@ def gather_rows(values: Node, rows: Node, distinct: bool) -> Node:
         rows.realize()  # Or each element would work out its row's number, through several dependent loads.
     if rank > 1 or not distinct:
         values.realize_hint()  # Or it would be computed again for every repeat.
-    number, load = rows.make_loader(), values.make_loader()
+    number, load, dtype = rows.make_loader(), values.make_loader(), values.get_dtype()
+    # Inductor's C++ takes a constant under a mask for a vector from then on. With nothing to load, none is needed.
+    is_computed = not values.get_read_names() and dtype not in FLOAT8
 
     def body(index: Index) -> Value:
         row = ops.to_dtype(number(index[:rank]), torch.int64)
         found, at = ops.logical_and(ops.ge(row, scalar(0)), ops.lt(row, scalar(total))), as_index(row, total)
-        return load_if(found, lambda: load([at, *index[rank:]]), 0, values.get_dtype())
+        if is_computed:
+            return ops.where(found, load([at, *index[rank:]]), scalar(0, dtype))
+        return load_if(found, lambda: load([at, *index[rank:]]), 0, dtype)
 
     return pointwise(values, size, body)
 
