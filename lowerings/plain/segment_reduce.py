@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,7 +23,12 @@ from .rewriting import FLOATS, INDICES, check_operands, offsets_filling, replace
 _FOLDS = {"sum": "sum", "mean": "sum", "prod": "prod"} | {
     name: f"a{end}" for end in ("max", "min") for name in (end, f"a{end}")
 }
-_COMBINE = {"sum": torch.add, "prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}
+_COMBINE: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "amax": torch.maximum,
+    "amin": torch.minimum,
+}
 _BAD_LENGTHS = "segment_reduce(): lengths must not be negative, and must add up to the size of the data"
 
 

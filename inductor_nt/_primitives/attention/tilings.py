@@ -113,11 +113,12 @@ def _for_registers(kernel: str, shape: Shape, tiling: Tiling, limits: Limits) ->
         return tiling
     if shape.itemsize > 2 or not limits.has_matrix_units:  # A thread then holds whole rows of both operands.
         return tiling._replace(TILE=16, STEP=16, WARPS=16, STAGES=1, SPLIT=shape.skips_cheaply)
-    if (
-        kernel == "backward_keys"
-    ):  # At a width of 128, a warp's k, v and their gradients would fill 12 KB of 16.
-        return tiling._replace(TILE=min(tiling.TILE, 32), STEP=16, WARPS=16, STAGES=1, APART=shape.width > 64)
-    return tiling._replace(WARPS=16)
+    if kernel != "backward_keys":
+        return tiling._replace(WARPS=16)
+    # At a width of 128, a warp's k, v and their gradients would fill 12 KB of its 16.
+    is_wide = shape.width > 64
+    tile = 16 if is_wide else min(tiling.TILE, 32)
+    return tiling._replace(TILE=tile, STEP=16, WARPS=16, STAGES=1, APART=is_wide)
 
 
 def precision(dtype: torch.dtype, limits: Limits) -> str:
