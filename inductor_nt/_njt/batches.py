@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from .. import _primitives
 from .._layout.sequences import offsets_of
@@ -18,7 +17,7 @@ from .._ops.selection import select_sequences
 from .derived import name_offsets
 from .dispatch import decline, overrides
 from .jagged import Jagged, is_njt, wrap_dim
-from .layouts import Change, placer, relaid, wrapped
+from .layouts import Change, hide_from_dynamo, placer, relaid, wrapped
 
 
 def _is_batch(input: Any, dim: Any) -> bool:
@@ -35,10 +34,7 @@ def _read_sizes(numbers: Tensor) -> list[int]:
 def _rows(x: Jagged, first: int, count: int) -> Tensor:
     torch._check(first <= x.total)  # Torch 2.11 does not infer it from the next.
     torch._check(first + count <= x.total)
-    # Dynamo looks for each new size among the results, and cannot find this one in a storage offset.
-    if isinstance(first, torch.SymInt) and get_proxy_mode() is None:
-        pending = first.node.shape_env.pending_fresh_unbacked_symbols
-        pending[:] = [symbol for symbol in pending if symbol != first.node.expr]
+    hide_from_dynamo(first)
     return x.values.narrow(0, first, count)
 
 

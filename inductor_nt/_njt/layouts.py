@@ -118,6 +118,14 @@ def wrapped(x: Jagged) -> Tensor:
     return x.wrap(x.values, zeroed=True)
 
 
+def hide_from_dynamo(size: int) -> None:
+    """Dynamo looks for each size that an op read from the data among its results, and fails on one that is only in
+    a storage offset or a product. AOTAutograd traces the read itself, and needs no such search."""
+    if isinstance(size, torch.SymInt) and get_proxy_mode() is None:
+        pending = size.node.shape_env.pending_fresh_unbacked_symbols
+        pending[:] = [symbol for symbol in pending if symbol != size.node.expr]
+
+
 def as_jagged(tensor: Tensor, ragged_dim: int) -> Jagged:
     """A dense tensor is a batch of sequences of one length."""
     if is_njt(tensor):

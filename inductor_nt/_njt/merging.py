@@ -16,7 +16,7 @@ from .boundary import is_ordinary
 from .derived import name_offsets
 from .dispatch import overrides
 from .jagged import Jagged, hint, is_njt, wrap_dim
-from .layouts import Change, placer
+from .layouts import Change, hide_from_dynamo, placer
 from .shapes import given_shape
 
 
@@ -110,11 +110,14 @@ def reshape(func: Callable[..., Tensor], input: Any, *args: Any, **kwargs: Any) 
         return NotImplemented
     ragged, rest = input._ragged_idx, shape[at + 1 :]
     width, wanted = math.prod(input.shape[ragged + 1 :]), math.prod(rest)
-    if wanted == 0 or width % wanted != 0:
-        return real_rows(input, ragged).reshape(shape) if at == 0 else NotImplemented
+    splits = wanted != 0 and width % wanted == 0
     if at == 0:
         rows = real_rows(input, ragged)
-        return rows.reshape(rows.shape[0] * (width // wanted), *rest)
+        if width != wanted:
+            hide_from_dynamo(rows.shape[0])
+        return rows.reshape((rows.shape[0] * (width // wanted), *rest) if splits else shape)
+    if not splits:
+        return NotImplemented
     factor = _count(input, 1, ragged) * (width // wanted)
     if shape[0] != input.shape[0] or (is_nested_int(shape[1]) and shape[1] != input.shape[ragged] * factor):
         return NotImplemented

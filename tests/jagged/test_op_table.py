@@ -151,6 +151,8 @@ DENSE_OPS = {
     "aten.cumsum.default",
     "aten.searchsorted.Tensor",
 }
+# On the CPU this check runs on its own, so that its error names the sequence.
+CHECKS = {"cpu": {"inductor_nt.require.default"}}
 
 
 def graphs():
@@ -171,7 +173,7 @@ def graphs():
 def test_compiled(rows, target):
     form = Form(sizes=(3, 0, 23, 1, 5, 2, 2), holes=True, margins=True)
     assert check_rows(rows, form, torch.float32, target.device, target.compile)
-    assert set(target.fallbacks()) <= DENSE_OPS
+    assert set(target.fallbacks()) <= DENSE_OPS | CHECKS.get(target.name, set())
     assert not target.host_syncs() or any(row.syncs for row in rows)
     # Padding would take a dim of B beside one of S or N.
     padded = {(len(form.sizes), width) for width in (max(form.sizes), form.total)}

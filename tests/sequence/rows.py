@@ -12,7 +12,7 @@ LONG = {"needs_rows": True}
 
 
 def at(t, part):
-    return (*[slice(None)] * t.j, part)
+    return (*[slice(None) for _ in range(t.j)], part)
 
 
 def stably(t, descending, picked):
