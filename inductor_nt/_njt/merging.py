@@ -61,13 +61,12 @@ def _count(input: Any, start: int, end: int) -> int:
     return math.prod(input.shape[dim] for dim in range(start, end + 1) if dim != input._ragged_idx)
 
 
-def real_rows(input: Any, end: int) -> Tensor:
-    """Dims 0 to `end` as one dense dim. It takes a sync, and is a view in eager mode unless there are holes."""
-    x = merged(Jagged.of(input), 1, end)
+def real_rows(input: Any, x: Jagged, factor: int) -> Tensor:
+    """Of what `_scaled` gave. It takes a sync, and is a view in eager mode unless there are holes."""
     if x.lengths is None and is_ordinary(x.offsets):
         first, last = x.offsets[:: max(x.batch, 1)].expand(2).tolist()
         return x.values.narrow(0, first, last - first)
-    total = placer(input, x, Change(("real rows", _count(input, 1, end))))
+    total = placer(input, x, Change(("real rows", factor)))
     return ops.slice(x.values, x.offsets, lengths=x.lengths, total=total)[0]
 
 
@@ -89,9 +88,12 @@ def flatten(input: Any, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     start, end = wrap_dim(input, start_dim), wrap_dim(input, end_dim)
     if start >= end or not (start == 0 or start <= input._ragged_idx <= end):
         return NotImplemented
-    if start > 0:
-        return _named(input, merged(Jagged.of(input), start, end), _count(input, start, end))
-    return real_rows(input, end) if end >= input._ragged_idx else _into_batch(input, end)
+    if end < input._ragged_idx:
+        return _into_batch(input, end)
+    first = max(start, 1)
+    return (_named if start else real_rows)(
+        input, merged(Jagged.of(input), first, end), _count(input, first, end)
+    )
 
 
 @overrides("ravel")
@@ -110,18 +112,19 @@ def reshape(func: Callable[..., Tensor], input: Any, *args: Any, **kwargs: Any) 
         return NotImplemented
     ragged, rest = input._ragged_idx, shape[at + 1 :]
     width, wanted = math.prod(input.shape[ragged + 1 :]), math.prod(rest)
-    splits = wanted != 0 and width % wanted == 0
-    if at == 0:
-        rows = real_rows(input, ragged)
-        if width != wanted:
-            hide_from_dynamo(rows.shape[0])
-        return rows.reshape((rows.shape[0] * (width // wanted), *rest) if splits else shape)
+    splits, factor = wanted != 0 and width % wanted == 0, _count(input, 1, ragged)
+    if not splits and at == 0:
+        rows = flatten(input, 0, ragged)
+        hide_from_dynamo(rows.shape[0])
+        return rows.reshape(shape)
     if not splits:
         return NotImplemented
-    factor = _count(input, 1, ragged) * (width // wanted)
-    if shape[0] != input.shape[0] or (is_nested_int(shape[1]) and shape[1] != input.shape[ragged] * factor):
+    pieces = width // wanted
+    if at == 1 and (
+        shape[0] != input.shape[0]
+        or (is_nested_int(shape[1]) and shape[1] != input.shape[ragged] * (factor * pieces))
+    ):
         return NotImplemented
     x = merged(Jagged.of(input), 1, ragged)
-    return _named(
-        input, _scaled(x, x.values.reshape(x.total * (width // wanted), *rest), width // wanted), factor
-    )
+    x = _scaled(x, x.values.reshape(x.total * pieces, *rest), pieces)
+    return (_named if at else real_rows)(input, x, factor * pieces)

@@ -127,10 +127,15 @@ def test_running_statistics_count_only_real_rows(kind, wrap):
         assert_close(layer.state_dict(), dense.state_dict())
 
 
+@pytest.fixture
+def without_tf32():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN])
 @pytest.mark.parametrize("sizes", [HOLES.sizes, (0, 0)], ids=str)
-def test_recurrent_layers(kind, sizes, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_recurrent_layers(kind, sizes, device, without_tf32):
     form, layer = (
         HOLES._replace(sizes=sizes),
         kind(6, 4, 2, batch_first=True, bidirectional=True, device=device),
