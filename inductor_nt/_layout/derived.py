@@ -1,4 +1,4 @@
-"""What eager mode derives from a batch's offsets is kept for as long as they live and stay the same."""
+"""What eager mode derives from a batch's offsets is kept while they live, stay the same, and are recent."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 T = TypeVar("T")
+# Enough for the layouts of one step. A data set that holds all its batches must not keep row ids for each.
+_MOST_ENTRIES = 32
 
 
 class _Entry(NamedTuple):
@@ -37,6 +39,8 @@ def once(offsets: Tensor, lengths: Tensor | None, total: int, what: str, make: C
     key = id(offsets)
     entry = _entries.get(key)
     if entry is None or entry.stamp != stamp or not all(map(torch.equal, entry.copies, tensors)):
+        for oldest in list(_entries)[: 1 - _MOST_ENTRIES]:
+            _entries.pop(oldest, None)
         copies = [x.clone() for x in tensors] if offsets.is_cpu else []
         entry = _entries[key] = _Entry(
             weakref.ref(offsets, lambda _: _entries.pop(key, None)), stamp, copies, {}

@@ -65,6 +65,13 @@ def test_offsets_are_checked_once_and_not_kept_alive(monkeypatch):
     assert alive() is None and key not in derived._entries
 
 
+def test_batches_that_stay_alive_do_not_each_keep_their_row_ids():
+    batches = [torch.tensor([0, size]) for size in range(1, 100)]
+    for size, offsets in enumerate(batches, 1):
+        assert ops.row_ids(offsets, size).tolist() == [0] * size
+    assert len(derived._entries) <= 32
+
+
 def test_launches_are_replayed_on_new_tensors(gpu, monkeypatch):  # noqa: F811
     names, forms = ["sum", "softmax", "cumsum", "argmax"], [Form((300, 0, 5)), Form((1, 297, 7))]
     check_folds(names, forms[0], forms[0].values(device=gpu), run_folds(names))
