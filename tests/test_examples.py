@@ -17,7 +17,7 @@ SMALL = ["--width", "16", "--heads", "2", "--layers", "1", "--batch", "6", "--ma
 
 def load(name):
     spec = importlib.util.spec_from_file_location(name, EXAMPLES / f"{name}.py")
-    module = importlib.util.module_from_spec(spec)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)  # Dynamo imports what it inlines.
     spec.loader.exec_module(module)
     return module
 

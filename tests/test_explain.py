@@ -27,7 +27,7 @@ def test_report_names_each_op_its_line_and_what_remains():
     compiled(*arguments())  # Warms every cache.
     report = inductor_nt.explain(compiled, *arguments())
     lines = {finding.op: finding.source for finding in report.lowered}
-    assert lines["inductor_nt.segment_softmax"].endswith("test_explain.py:12: pooled = x.softmax(1).sum(1)")
+    assert lines["inductor_nt.segment_softmax"].endswith("test_explain.py:13: pooled = x.softmax(1).sum(1)")
     assert any("cache[:, 4:6] = pooled" in (finding.source or "") for finding in report.lowered)
     assert report.kernels
     assert "to_padded_tensor" in report.padded_buffers[0].source
