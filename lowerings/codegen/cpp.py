@@ -125,8 +125,8 @@ class _Kernel(CppTemplateKernel):
         return f"{self.args.input(tensor.get_name())} + {self.value(tensor.get_layout().offset)}"
 
     def output(self, name: str | None = None) -> str:
-        later: dict[Any, Node] = getattr(self.node, "later", {})
-        return self.args.output(later.get(name, self.node).get_name())
+        buffer: Node = getattr(self.node, "later", {}).get(name, self.node)
+        return self.args.output(buffer.get_name())
 
     def loops(
         self,

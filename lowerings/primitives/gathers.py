@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch._inductor import lowering
@@ -131,7 +132,7 @@ def require(numbers: Node, holds: Node, sequences: Node | None, error: str, mess
     return pointwise(numbers, size, lambda index: ops.where(passed(index), number(index), scalar(0, dtype)))
 
 
-LOWER = {
+LOWER: dict[object, Callable[..., object]] = {
     _primitives.row_ids: row_ids,
     _primitives.broadcast: broadcast,
     _primitives.repack: repack,
