@@ -85,8 +85,8 @@ def _in_eager_code(func: Any, args: Any, kwargs: Any) -> Any:
 class _Entry:
     tensor: Tensor
     places: tuple[Place, ...]
-    # Gives the padded model's value, and is told whether later calls will need it too.
-    remedy: Callable[[bool], Tensor] | None = None
+    # Gives the padded model's value, and has later calls compute it padded from the start.
+    remedy: Callable[[], Tensor] | None = None
     exact: Tensor | None = None
     # Whether its padded positions already take no gradient.
     is_sealed: bool = False
@@ -150,7 +150,7 @@ class Call:
         self._entries.setdefault(id(x), _Entry(x, places))
 
     def mark_partial(
-        self, x: Tensor, places: tuple[Place, ...], remedy: Callable[[bool], Tensor], is_sealed: bool
+        self, x: Tensor, places: tuple[Place, ...], remedy: Callable[[], Tensor], is_sealed: bool
     ) -> None:
         if id(x) not in self._entries:
             self._entries[id(x)] = _Entry(x, places, remedy, is_sealed=is_sealed)
@@ -162,7 +162,7 @@ class Call:
     def latest(self, x: Any) -> Any:
         return self.exact(x) if type(x) is Partial and not self.is_partial(x) else x
 
-    def exact(self, x: Any, is_habit: bool = True) -> Any:
+    def exact(self, x: Any) -> Any:
         """`x` as the padded model has it."""
         if type(x) is not Partial:
             return x
@@ -172,7 +172,7 @@ class Call:
             hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
             is_cut_off = x.requires_grad and not torch.is_grad_enabled()
             with self.as_plain([x]), hooks, torch.set_grad_enabled(x.requires_grad):
-                exact = entry.remedy(is_habit)
+                exact = entry.remedy()
                 if len(entry.places) == 1:  # Keep the dropout that others have already seen.
                     exact = torch.where(keep := self._spread(x, entry.places[0]), x, exact)
                     if is_cut_off:
@@ -203,8 +203,8 @@ class Call:
                 others = [y for y in tree_leaves((args, kwargs)) if isinstance(y, Tensor)]
                 versions = self.versions(others)
 
-                def remedy(is_habit: bool) -> Tensor:
-                    again = tree_map_only(Partial, lambda y: self.exact(y, is_habit), (args, kwargs))
+                def remedy() -> Tensor:
+                    again = tree_map_only(Partial, self.exact, (args, kwargs))
                     if self.versions(others) != versions or not all(map(self.has_storage, others)):
                         raise Restart
                     with modes.entered():

@@ -105,10 +105,8 @@ class Region:
     def _run(self, plan: Plan, verdict: Verdict | None, call: Call, args: Sequence[Any]) -> Any:
         inputs, rewrite = list(args), plan.rewrite
         for number in self._data:
-            if call.is_partial(args[number]) and self.analysis.inputs[number] not in rewrite.values.rows:
-                inputs[number] = call.exact(args[number], is_habit=True)
-            else:
-                inputs[number] = call.latest(args[number])
+            is_packed = self.analysis.inputs[number] in rewrite.values.rows
+            inputs[number] = call.latest(args[number]) if is_packed else call.exact(args[number])
         before = {number: inputs[number].clone() for number in self._written} if plan.is_packed else {}
         with call.as_plain([inputs[number] for number in self._data]):
             outputs = plan.run(inputs, verdict)
@@ -144,9 +142,8 @@ class Region:
 
         return redo
 
-    def _remedy(self, redo: Callable[[], Any], number: int, is_habit: bool) -> Tensor:
-        if is_habit:
-            self._keep_exact(self.analysis.outputs[number])
+    def _remedy(self, redo: Callable[[], Any], number: int) -> Tensor:
+        self._keep_exact(self.analysis.outputs[number])
         return redo()[number]
 
     def _keep_exact(self, *outputs: Node) -> None:

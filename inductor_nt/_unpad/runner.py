@@ -47,7 +47,7 @@ class Runner:
         self._reader = Reader(function, masks)
         self._as_it_is = torch.compile(own_frame(function), **options)
         compiler = Compiler(
-            **{name: options[name] for name in ("backend", "mode", "options") if name in options}
+            **{name: options[name] for name in ("backend", "mode", "options") if options.get(name)}
         )
         capturing = {name: option for name, option in options.items() if name not in vars(compiler)}
         capturing.setdefault("dynamic", True)
