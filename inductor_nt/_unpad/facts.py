@@ -37,7 +37,8 @@ class Facts:
         self._zeros: dict[Node, Proxy | None] = {}
         self._masked: set[Node] = set()
         for node in values.analysis.graph.nodes:
-            if node in known or self._masked.intersection(self._terms(node)) or self.branches(node):
+            terms = (term for term in self._terms(node) if isinstance(term, Node))
+            if node in known or self._masked.intersection(terms) or self.branches(node):
                 self._masked.add(node)
 
     def is_move(self, node: Node) -> bool:

@@ -130,6 +130,11 @@ def attend(
     return ops.attention(query, key, value, offsets, **options)
 
 
+def attend_in_modes(grad: bool, device: str, dtype: torch.dtype | None, /, *args: Any, **options: Any) -> Any:
+    """A graph can hold an ATen op as an argument, but no Python function."""
+    return in_modes(grad, device, dtype, attend, *args, **options)
+
+
 def checkpointed(body: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
     def checkpoint(*args: Any) -> Any:
         return torch.utils.checkpoint.checkpoint(body, *args, use_reentrant=False, **options)

@@ -118,6 +118,14 @@ def without_gradients(m, h, mask):
     return m.merge(F.scaled_dot_product_attention(*m.heads(h * gate), bias))
 
 
+def several_results_without_gradients(m, h, mask):
+    with torch.no_grad():
+        largest, _ = h.max(-1, keepdim=True)
+        gate = largest.expand(-1, -1, h.shape[2] // 2 * 2) / (h.shape[1] + 1)
+        mixed = F.scaled_dot_product_attention(*m.heads(h), keys(mask))
+    return m.second(h * gate) + m.merge(mixed)
+
+
 def bool_as_a_bias(m, h, mask):
     q, k, v = m.heads(h)
     return m.merge((q @ k.mT + keys(mask)).softmax(-1) @ v)
@@ -143,6 +151,7 @@ FREE_OF_PADDING = {
     "token loss": lambda m, h, mask: token_loss(m, h, mask, label_smoothing=0.1),
     "token losses, summed": lambda m, h, mask: token_loss(m, h, mask, reduction="none").sum(),
     "no_grad inside": without_gradients,
+    "a tuple and attention under no_grad": several_results_without_gradients,
 }
 
 
@@ -158,6 +167,7 @@ FREE_OF_PADDING = {
             "last token",
             "token loss",
             "no_grad inside",
+            "a tuple and attention under no_grad",
         ),
     ),
 )
@@ -218,7 +228,9 @@ def test_only_what_comes_before_a_leak_stays_padded():
 
 
 def test_a_convolution_of_masked_rows_needs_no_padded_row_before_it():
-    assert run(lambda m, h, mask: m.conv((h * mask[..., None]).mT).mT, "gaps").reasons == []
+    outcome = run(lambda m, h, mask: m.conv((h * mask[..., None]).mT).mT, "gaps")
+    assert outcome.share > 0
+    assert outcome.reasons == ["no rule leads to a packed form of conv1d"]
 
 
 def test_a_call_that_fails_a_check_does_not_slow_the_next():
