@@ -204,3 +204,12 @@ def test_the_gather_and_its_derivatives(distinct):
     }
     for test in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
         assert test(lambda v: _primitives.gather_rows(v, rows, distinct).sin(), [values])
+
+
+def test_the_gradient_of_a_gather_where_only_the_nested_input_has_the_total():
+    values, index = torch.randn(12, requires_grad=True), torch.tensor([[2, 0], [6, 6], [1, 0]])
+    x = torch.nested.nested_tensor_from_jagged(values, torch.tensor([0, 3, 10, 12]))
+    got = torch.compile(lambda x, index: x.gather(1, index), fullgraph=True)(x, index)
+    want = torch.stack([rows[own] for rows, own in zip(values.split([3, 7, 2]), index)])
+    seed = torch.randn_like(want)
+    torch.testing.assert_close(*([y, *torch.autograd.grad(y, values, seed)] for y in (got, want)))

@@ -40,7 +40,9 @@ def _eager(values: Tensor, rows: Tensor, distinct: bool) -> Tensor:
 def group(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The stable order that sorts `ids`, and the offsets there of the ids 0 to ``count - 1``."""
     ascending, order = ids.sort(stable=True)
-    return order, torch.searchsorted(ascending, torch.arange(count + 1, device=ids.device))
+    # Not arange(count + 1): a backward graph may be handed that sum alone, and Inductor cannot solve it for count.
+    ends = torch.searchsorted(ascending, torch.arange(count, device=ids.device), right=True)
+    return order, torch.cat([(ids < 0).sum()[None], ends])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
