@@ -76,6 +76,7 @@ class Region:
         if self._failure is None:
             try:
                 plan, verdict = self._choose(call, args)
+                plan.graph_for(verdict)
             except Exception as error:
                 self._failure = _failure(error)
             else:
