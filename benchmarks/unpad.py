@@ -2,7 +2,7 @@
 
     python -m benchmarks.unpad [--only PATTERN]
 
-Weights are random, and every step takes another batch.
+Weights are random, and every step takes another batch. docs/unpad.md has the results.
 """
 
 from __future__ import annotations
