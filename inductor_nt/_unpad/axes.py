@@ -36,6 +36,8 @@ _KEEP_POSITIONS = table.SOFTMAXES | ops(
     "conv1d avg_pool1d max_pool1d batch_norm group_norm instance_norm cumsum"
 )
 
+_END_IN_FEATURES = {aten.linear, aten.embedding, aten.layer_norm, aten.rms_norm, table.SDPA}
+
 
 class Factor(NamedTuple):
     dim: int
@@ -96,7 +98,7 @@ class Axes:
     def _takes_features_for_positions(self, node: Node, places: Sequence[Place]) -> bool:
         """Whether a layer's features were reached as a second S. Then no place can be trusted."""
         dims = {self.factors[node][place.position].dim for place in places}
-        return op_of(node) in (aten.linear, aten.embedding) and len(dims) > 1 and rank(node) - 1 in dims
+        return op_of(node) in _END_IN_FEATURES and len(dims) > 1 and rank(node) - 1 in dims
 
     def _search(self, seeds: Sequence[tuple[Node, Place]]) -> dict[Node, list[Place]]:
         """Every place that the seeds reach. A matrix of attention scores has two."""

@@ -119,10 +119,11 @@ def test_some_programs():
     assert min(shares) < 1 == max(shares)
 
 
-def test_pooled_features_keep_their_gradient_where_the_width_is_added_to_the_length():
+@pytest.mark.parametrize("steps", [[(SWAPS["width"][1], 0)], [(TIDY[9], 0), (SWAPS["width"][3], 1)]])
+def test_pooled_features_keep_their_gradient_where_the_width_meets_the_length(steps):
     torch.manual_seed(0)
     program = Program(random.Random(0), [])
-    program.steps, program.head = [(SWAPS["width"][1], 0)], HEADS[0]
+    program.steps, program.head = steps, HEADS[0]
     mask = torch.tensor([[1, 1, 0, 0], [1, 0, 0, 0], [1, 1, 1, 1]])
     outcome = Pair(program).check((torch.randn(3, W, W), mask), {}, lambda out: out[1])
     assert outcome.share == 0
