@@ -104,11 +104,9 @@ class Plan:
         kinds = [tuple(itertools.compress(Kind, (*pair, True))) for pair in zip(numbers, numbers)]
         return Verdict(failed, inputs, kinds)
 
-    def run(self, args: Sequence[Any], verdict: Verdict | None) -> Any:
-        return self.graph_for(verdict)([*args, *(verdict.inputs if verdict else ())])
-
-    def graph_for(self, verdict: Verdict | None) -> _Compiled:
-        allowed = verdict.kinds if verdict else []
+    def graph_for(self, verdict: Verdict | None) -> Callable[[Sequence[Any]], Any]:
+        """The graph that suits the verdict, as a function of the region's arguments."""
+        inputs, allowed = (verdict.inputs, verdict.kinds) if verdict else ([], [])
         usable = [kinds for kinds in self._graphs if all(kind in own for kind, own in zip(kinds, allowed))]
         kinds = min(usable) if usable else self._new_kinds(allowed)
         if kinds not in self._graphs:
@@ -117,7 +115,7 @@ class Plan:
                 tuple(rewrite.outputs), list(rewrite.effects.values()), True
             )
             self._graphs[kinds] = _Compiled(self.setting.compiler.model(module), taken)
-        return self._graphs[kinds]
+        return lambda args: self._graphs[kinds]([*args, *inputs])
 
     def work(self) -> list[tuple[Node, int, bool]]:
         """Each product over positions: its multiplications in the padded model, and whether it is packed."""

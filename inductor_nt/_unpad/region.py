@@ -76,16 +76,17 @@ class Region:
         if self._failure is None:
             try:
                 plan, verdict = self._choose(call, args)
-                plan.graph_for(verdict)
+                graph = plan.graph_for(verdict)
             except Exception as error:
                 self._failure = _failure(error)
             else:
                 try:
-                    return self._run(plan, verdict, call, args)
+                    return self._run(plan, graph, call, args)
                 except TorchDynamoException as error:  # It did not compile, so none of it has run.
                     self._failure = _failure(error)
         call.notes.append(self._failure)
-        return self._run(self._padded(call, args), None, call, args)
+        plan = self._padded(call, args)
+        return self._run(plan, plan.graph_for(None), call, args)
 
     def _choose(self, call: Call, args: Sequence[Any]) -> tuple[Plan, Verdict | None]:
         plan = self._plan(call, args, call.places)
@@ -103,14 +104,14 @@ class Region:
     def _padded(self, call: Call, args: Sequence[Any]) -> Plan:
         return self._plan(call, args, lambda x: ())
 
-    def _run(self, plan: Plan, verdict: Verdict | None, call: Call, args: Sequence[Any]) -> Any:
+    def _run(self, plan: Plan, graph: Callable[[Sequence[Any]], Any], call: Call, args: Sequence[Any]) -> Any:
         inputs, rewrite = list(args), plan.rewrite
         for number in self._data:
             is_packed = self.analysis.inputs[number] in rewrite.values.rows
             inputs[number] = call.latest(args[number]) if is_packed else call.exact(args[number])
         before = {number: inputs[number].clone() for number in self._written} if plan.is_packed else {}
         with call.as_plain([inputs[number] for number in self._data]):
-            outputs = plan.run(inputs, verdict)
+            outputs = graph(inputs)
         call.plans.append(plan)
         call.notes += plan.notes
         redo = self._redo(call, inputs, before) if plan.is_packed else None
@@ -139,7 +140,7 @@ class Region:
                 raise Restart
             again = [before[number] if number in before else call.exact(x) for number, x in enumerate(inputs)]
             with self.analysis.traced.meta["modes"].entered():
-                return self._padded(call, again).run(again, None)
+                return self._padded(call, again).graph_for(None)(again)
 
         return redo
 
