@@ -12,7 +12,7 @@ from .. import ops
 from .._layout.dtypes import autocast_operand
 from .._ops.moves import require
 from .dispatch import overrides
-from .einsum import parse
+from .einsum import read_call
 from .jagged import Jagged, is_njt
 from .operands import rows_of
 
@@ -20,10 +20,7 @@ from .operands import rows_of
 @overrides("einsum")
 def einsum(equation: str, *operands: Any) -> Tensor:
     """The operands with the ragged letter are reduced to one dense tensor, which a dense einsum joins to the rest."""
-    operands = tuple(operands[0]) if len(operands) == 1 and not isinstance(operands[0], Tensor) else operands
-    terms, output = parse(equation, operands)
-    like, own = next((operand, term) for operand, term in zip(operands, terms) if is_njt(operand))
-    batch, ragged = own[0], own[like._ragged_idx]
+    operands, terms, output, like, batch, ragged = read_call(equation, operands)
     for operand, term in zip(operands, terms):
         has_both = not is_njt(operand) or (term[0], term[operand._ragged_idx]) == (batch, ragged)
         if ragged in output or not has_both or term.count(batch) > 1 or term.count(ragged) > 1:

@@ -16,12 +16,19 @@ from .jagged import is_njt
 from .rowwise import map_rows
 
 
-@overrides("einsum")
-def einsum(equation: str, *operands: Any) -> Tensor:
+def read_call(
+    equation: str, operands: tuple[Any, ...]
+) -> tuple[tuple[Any, ...], list[str], str, Any, str, str]:
+    """The operands, their terms, the output's term, the first NJT, and its batch and ragged letters."""
     operands = tuple(operands[0]) if len(operands) == 1 and not isinstance(operands[0], Tensor) else operands
     terms, output = parse(equation, operands)
     like, own = next((operand, term) for operand, term in zip(operands, terms) if is_njt(operand))
-    batch, ragged = own[0], own[like._ragged_idx]
+    return operands, terms, output, like, own[0], own[like._ragged_idx]
+
+
+@overrides("einsum")
+def einsum(equation: str, *operands: Any) -> Tensor:
+    operands, terms, output, like, batch, ragged = read_call(equation, operands)
     if output[:1] != batch or ragged not in output:
         decline("einsum", along(like, [0] if ragged in output else [like._ragged_idx]))
     for operand, term in zip(operands, terms):

@@ -95,15 +95,18 @@ to_padded = define(
 )
 
 
-def _from_padded_fake(padded: Tensor, offsets: Tensor, lengths: Tensor | None, total: int) -> Tensor:
+def _check_from_padded(padded: Tensor, offsets: Tensor, lengths: Tensor | None, total: int) -> None:
     check_dense("padded", padded, offsets, lengths, min_dim=2)
     check_size("total", total)
+
+
+def _from_padded_fake(padded: Tensor, offsets: Tensor, lengths: Tensor | None, total: int) -> Tensor:
+    _check_from_padded(padded, offsets, lengths, total)
     return padded.new_empty(total, *padded.shape[2:])
 
 
 def _from_padded(padded: Tensor, offsets: Tensor, lengths: Tensor | None, total: int) -> Tensor:
-    check_dense("padded", padded, offsets, lengths, min_dim=2)
-    check_size("total", total)
+    _check_from_padded(padded, offsets, lengths, total)
     sequences, width, bits = Sequences(offsets, lengths, total), padded.shape[1], as_bits(padded)
     # Merging strided dims would copy all B x S rows.
     is_flat = padded.dim() <= 3 or (padded.numel() > 0 and padded[0, 0].is_contiguous())
