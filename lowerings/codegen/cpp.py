@@ -34,7 +34,7 @@ from inductor_nt._kernels.launch import Kernel, Output
 from inductor_nt._kernels.text import template
 from inductor_nt._layout.dtypes import accumulator
 
-from ..ir.builder import Index, Node, Size, Value
+from ..ir.builder import Box, Index, Size, Value
 from ..ir.held import Variable, read_through
 from ..ir.operand import GraphOperand
 from . import nodes
@@ -42,19 +42,19 @@ from . import nodes
 _CPU = torch.device("cpu")
 
 
-def add_node(kernel: Kernel, raises: type[Exception] | None = None) -> list[Node]:
+def add_node(kernel: Kernel, raises: type[Exception] | None = None) -> list[Box]:
     """What the kernel throws arrives as a RuntimeError, or as `raises`. `wide` is its first operand's accumulator."""
     threads = config.cpp.threads if config.cpp.threads > 0 else "omp_get_max_threads()"
     wide = next((accumulator(x.dtype) for x in kernel.operands.values()), None)
     context = {"wide": wide, **nodes.variables(kernel), **kernel.constants, "thread_count": threads}
 
     def make_kernel_render(
-        node: Node, flag_template_buffer_has_other_users: bool, epilogue_nodes: list[Node]
+        node: Box, flag_template_buffer_has_other_users: bool, epilogue_nodes: list[Box]
     ) -> tuple[Any, Callable[[], str]]:
         writer = _Kernel(node, epilogue_nodes, flag_template_buffer_has_other_users)
         return writer, lambda: writer.source(kernel.template, context)
 
-    def emit(node: Node) -> None:
+    def emit(node: Box) -> None:
         with _Kernel(node, [], True) as writer:
             source = writer.source(kernel.template, context)
         with V.set_kernel_handler(writer):
@@ -75,7 +75,7 @@ def add_node(kernel: Kernel, raises: type[Exception] | None = None) -> list[Node
 
 class _Fusable(ir.CppTemplateBuffer):
     def __init__(
-        self, layout: Any, buffers: list[Node], symbols: list[sympy.Expr], make_kernel_render: Any
+        self, layout: Any, buffers: list[Box], symbols: list[sympy.Expr], make_kernel_render: Any
     ) -> None:
         super().__init__(layout, buffers, make_kernel_render, template=None, choice=None)
         self.symbols = symbols
@@ -100,7 +100,7 @@ class _Group(KernelGroup):
 
 
 class _Kernel(CppTemplateKernel):
-    def __init__(self, node: Node, consumers: list[Node], has_other_users: bool) -> None:
+    def __init__(self, node: Box, consumers: list[Box], has_other_users: bool) -> None:
         super().__init__(str(Placeholder.KERNEL_NAME), parallel_num_threads())
         self.node = node
         self.consumers = consumers
@@ -121,11 +121,11 @@ class _Kernel(CppTemplateKernel):
     def value(self, size: Size) -> str:
         return cexpr_index(self.rename_indexing(sympy.sympify(size)))
 
-    def pointer(self, tensor: Node) -> str:
+    def pointer(self, tensor: Box) -> str:
         return f"{self.args.input(tensor.get_name())} + {self.value(tensor.get_layout().offset)}"
 
     def output(self, name: str | None = None) -> str:
-        buffer: Node = getattr(self.node, "later", {}).get(name, self.node)
+        buffer: Box = getattr(self.node, "later", {}).get(name, self.node)
         return self.args.output(buffer.get_name())
 
     def loops(

@@ -14,7 +14,7 @@ from inductor_nt._kernels import metal_text
 from inductor_nt._kernels.launch import Decline, Kernel
 from inductor_nt._kernels.text import kernel_name, template
 
-from ..ir.builder import Node, Size
+from ..ir.builder import Box, Size
 from ..ir.held import read_through
 from ..ir.operand import GraphOperand
 from . import nodes
@@ -24,7 +24,7 @@ from .metal_scalars import Scalars, expression
 _MOST_INLINED_BUFFERS = 24
 
 
-def add_node(kernel: Kernel) -> list[Node]:
+def add_node(kernel: Kernel) -> list[Box]:
     """A template sees its threadgroup as `item` and `block`, and its thread as `lane`."""
     if V.graph.cpp_wrapper:
         raise Decline("the C++ wrapper passes Metal kernels no buffer for errors")
@@ -33,7 +33,7 @@ def add_node(kernel: Kernel) -> list[Node]:
         if len(operand.buffers()) > _MOST_INLINED_BUFFERS:
             operand.compute_first()
 
-    def emit(node: Node) -> None:
+    def emit(node: Box) -> None:
         writer = _Kernel(node, kernel)
         writer.call(writer.source(context | nodes.variables(kernel)))
 
@@ -41,7 +41,7 @@ def add_node(kernel: Kernel) -> list[Node]:
 
 
 class _Kernel:
-    def __init__(self, node: Node, kernel: Kernel) -> None:
+    def __init__(self, node: Box, kernel: Kernel) -> None:
         self.node = node
         self.kernel = kernel
         self.args = KernelArgs()
@@ -50,7 +50,7 @@ class _Kernel:
     def value(self, size: Size) -> str:
         return expression(size, self.args)
 
-    def pointer(self, name: str, tensor: Node) -> str:
+    def pointer(self, name: str, tensor: Box) -> str:
         offset = tensor.get_layout().offset
         start = self.args.input(tensor.get_name()) + ("" if offset == 0 else f" + {self.value(offset)}")
         return f"device const {metal_text.TYPES[tensor.get_dtype()]}* {name} = {start};"

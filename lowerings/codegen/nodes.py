@@ -12,7 +12,7 @@ from torch._inductor.virtualized import V
 
 from inductor_nt._kernels.launch import Kernel, Output
 
-from ..ir.builder import Node, Size
+from ..ir.builder import Box, Size
 
 
 def contiguous_layout(device: torch.device, output: Output) -> Any:
@@ -28,7 +28,7 @@ def inlined(kernel: Kernel) -> dict[str, Any]:
     return dict(kernel.operands)
 
 
-def dependencies(kernel: Kernel) -> tuple[list[Node], list[sympy.Expr]]:
+def dependencies(kernel: Kernel) -> tuple[list[Box], list[sympy.Expr]]:
     """The buffers and the size symbols that must exist before a kernel runs."""
     sequences = kernel.sequences
     buffers, symbols = (
@@ -52,7 +52,7 @@ def variables(kernel: Kernel) -> dict[str, Any]:
     }
 
 
-def later_outputs(kernel: Kernel) -> dict[str, Node]:
+def later_outputs(kernel: Kernel) -> dict[str, Box]:
     """A node is its first output. To Inductor the others are empty buffers, which it mutates."""
     return {
         name: lowering.empty_strided(
@@ -62,12 +62,12 @@ def later_outputs(kernel: Kernel) -> dict[str, Node]:
     } | dict(kernel.updates)
 
 
-def keep(node: Node) -> None:
+def keep(node: Box) -> None:
     """Inductor drops a first output that nothing reads, though the kernel that writes it runs for the others."""
     V.graph.removed_buffers.discard(node.get_name())
 
 
-def stride(buffer: Node, dim: int) -> Size:
+def stride(buffer: Box, dim: int) -> Size:
     return buffer.get_stride()[dim]
 
 
@@ -86,7 +86,7 @@ class GeneratedKernel(ir.ExternKernel):
         nowhere = ir.NoneLayout(device=device)
         self.mutation_outputs = [ir.MutationOutput(nowhere, x, self) for x in self.later.values()]
 
-    def results(self) -> list[Node]:
+    def results(self) -> list[Box]:
         """With no output, the node itself, so that others can wait for it."""
         return [ir.TensorBox.create(self), *self.later.values()] if self.should_allocate() else [self]
 

@@ -23,13 +23,13 @@ from inductor_nt._kernels.launch import Kernel
 from inductor_nt._kernels.text import template
 from inductor_nt._layout.checks import BAD_OFFSETS
 
-from ..ir.builder import Node, Size, Value
+from ..ir.builder import Box, Size, Value
 from ..ir.held import read_through
 from ..ir.operand import GraphOperand
 from . import nodes
 
 
-def add_node(kernel: Kernel) -> list[Node]:
+def add_node(kernel: Kernel) -> list[Box]:
     sequences, outputs = kernel.sequences, list(kernel.outputs.values())
     assert sequences is not None
     (buffers, symbols), later = nodes.dependencies(kernel), nodes.later_outputs(kernel)
@@ -42,7 +42,7 @@ def add_node(kernel: Kernel) -> list[Node]:
     constants = {**kernel.constants, "INDEX_DTYPE": "tl.int32" if small else "tl.int64"}
     context = {**nodes.variables(kernel), **constants, "bad_offsets": repr(BAD_OFFSETS)}
 
-    def make_kernel_render(node: Node, hint_override: int | None = None) -> tuple[Any, Callable[[], Any]]:
+    def make_kernel_render(node: Box, hint_override: int | None = None) -> tuple[Any, Callable[[], Any]]:
         if later:
             nodes.keep(node)
         writer = _Kernel(node, kernel.items * kernel.blocks, constants)
@@ -73,7 +73,7 @@ def _grid(programs: Size, meta: dict[str, Any]) -> tuple[Size, int, int]:
 
 
 class _Kernel(TritonTemplateKernel):
-    def __init__(self, node: Node, programs: Size, constants: dict[str, Any]) -> None:
+    def __init__(self, node: Box, programs: Size, constants: dict[str, Any]) -> None:
         self._constants = constants
         defines = "".join(f"{name}: tl.constexpr = {value}\n" for name, value in constants.items())
         super().__init__(
@@ -106,7 +106,7 @@ class _Kernel(TritonTemplateKernel):
         """A size as a Triton scalar."""
         return f"tl.full([], {self.text(size)}, INDEX_DTYPE)"
 
-    def pointer(self, tensor: Node) -> str:
+    def pointer(self, tensor: Box) -> str:
         name, offset = self.args.input(tensor.get_name()), tensor.get_layout().offset
         return name if offset == 0 else f"({name} + {self.text(offset)})"
 

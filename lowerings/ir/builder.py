@@ -17,12 +17,12 @@ from inductor_nt._layout.dtypes import FLOAT8
 Size = Any  # A sympy expression or an int.
 Index = Sequence[Size]
 Value = Any  # A scalar inside a kernel.
-Node = Any  # A tensor in Inductor's IR.
+Box = Any  # A tensor in Inductor's IR, which is a `TensorBox`.
 
 
 def pointwise(
-    like: Node, size: Sequence[Size], body: Callable[[Index], Value], dtype: torch.dtype | None = None
-) -> Node:
+    like: Box, size: Sequence[Size], body: Callable[[Index], Value], dtype: torch.dtype | None = None
+) -> Box:
     dtype = dtype or like.get_dtype()
     return ir.Pointwise.create(device=like.get_device(), dtype=dtype, inner_fn=body, ranges=list(size))
 
@@ -40,16 +40,16 @@ def scalar(value: Any, dtype: torch.dtype = torch.int64) -> Value:
     return ops.constant(float(value) if dtype.is_floating_point else int(value), dtype)
 
 
-def full(like: Node, size: Sequence[Size], value: Any, dtype: torch.dtype | None = None) -> Node:
+def full(like: Box, size: Sequence[Size], value: Any, dtype: torch.dtype | None = None) -> Box:
     dtype = dtype or like.get_dtype()
     return pointwise(like, size, lambda index: scalar(value, dtype), dtype)
 
 
-def cast(node: Node, dtype: torch.dtype) -> Node:
+def cast(node: Box, dtype: torch.dtype) -> Box:
     return lowering.to_dtype(node, dtype)
 
 
-def view(node: Node, size: Sequence[Size]) -> Node:
+def view(node: Box, size: Sequence[Size]) -> Box:
     return lowering.view(node, list(size))
 
 
@@ -57,7 +57,7 @@ def size_of(fake: torch.Tensor) -> list[Size]:
     return [x.node.expr if isinstance(x, torch.SymInt) else sympy.Integer(x) for x in fake.shape]
 
 
-def in_memory(node: Node) -> Node:
+def in_memory(node: Box) -> Box:
     """`node` as a contiguous buffer."""
     return ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(node))
 
@@ -92,7 +92,7 @@ def load_if(condition: Value, load: Callable[[], Value], other: Any, dtype: torc
     return ops.where(condition, load_if(condition, load, 0, dtype), scalar(other, dtype))
 
 
-def specialise_alignment(tensor: Node) -> None:
+def specialise_alignment(tensor: Box) -> None:
     """Guard on symbolic feature dims being multiples of 16, where they are. Only then does Triton vectorise."""
     # A guard added for the backward pass is never checked, and an exported program takes no new ones.
     if tensor.get_device().type not in ("cuda", "xpu") or V.graph.is_backward or V.graph.aot_mode:

@@ -13,7 +13,7 @@ from torch._inductor.virtualized import ops
 
 from inductor_nt._layout.dtypes import widened
 
-from .builder import Index, Node, Size, Value, pointwise
+from .builder import Box, Index, Size, Value, pointwise
 from .operand import GraphOperand
 
 
@@ -37,7 +37,7 @@ def read_through(reader: Callable[[Variable, Index], Value]) -> Iterator[None]:
         _reader.reset(token)
 
 
-def held(name: str, dtype: torch.dtype, size: Sequence[Size], offsets: Node, per_row: bool = False) -> Node:
+def held(name: str, dtype: torch.dtype, size: Sequence[Size], offsets: Box, per_row: bool = False) -> Box:
     """Only for elementwise ops, whose result becomes a `Formula`."""
     variable = Variable(name, widened(dtype), size, per_row)
 

@@ -19,7 +19,7 @@ from torch._inductor.utils import sympy_index_symbol
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from .builder import Index, Node, Size, Value, typical, view
+from .builder import Box, Index, Size, Value, typical, view
 
 # These depend on the block structure of Inductor's own kernels.
 _NOT_INLINED = {
@@ -36,7 +36,7 @@ _NOT_INLINED = {
 class GraphOperand:
     """A `launch.Operand` in Inductor's IR."""
 
-    def __init__(self, tensor: Node, row_ids: str | None = None) -> None:
+    def __init__(self, tensor: Box, row_ids: str | None = None) -> None:
         """`row_ids` names a buffer that need not be read where the kernel tells `load` the row's sequence."""
         self._tensor = tensor
         self.size = [sympy.sympify(size) for size in tensor.get_size()]
@@ -93,7 +93,7 @@ class GraphOperand:
             ranges=self.size,
         )
 
-    def buffers(self) -> list[Node]:
+    def buffers(self) -> list[Box]:
         names = self._as_pointwise().get_read_names()
         return [V.graph.graph_inputs_original.get(name) or V.graph.get_buffer(name) for name in names]
 

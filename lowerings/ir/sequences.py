@@ -15,7 +15,7 @@ from inductor_nt._layout.sequences import Sequences
 from inductor_nt._primitives.row_ids.plan import CHECK, ROW_IDS
 
 from ..codegen.launcher import run
-from .builder import Index, Node, Size, Value, as_index, full, in_memory, is_empty, scalar, typical
+from .builder import Box, Index, Size, Value, as_index, full, in_memory, is_empty, scalar, typical
 from .cache import per_graph
 from .operand import GraphOperand
 
@@ -27,7 +27,7 @@ def reads_row_ids(loops: Any) -> bool:
     return bool(ids) and not ids.isdisjoint(loops.get_read_names())
 
 
-def _loader(tensor: Node) -> Callable[[Index], Value]:
+def _loader(tensor: Box) -> Callable[[Index], Value]:
     """Always a load. Inductor's own loader inlines an ``arange``, which no mask would stop at the batch's end."""
     name, offset = tensor.get_name(), tensor.get_layout().offset
     return lambda index: ops.load(name, offset + index[0])
@@ -39,10 +39,10 @@ class GraphSequences(Sequences):
     Nothing here trusts their contents: no kernel leaves its buffers, whatever they hold.
     """
 
-    offsets: Node
-    lengths: Node | None
+    offsets: Box
+    lengths: Box | None
 
-    def __new__(cls, offsets: Node, lengths: Node | None, total: Size) -> GraphSequences:
+    def __new__(cls, offsets: Box, lengths: Box | None, total: Size) -> GraphSequences:
         check_batch_limit(typical(offsets.get_size()[0] - 1))
         stored = in_memory(offsets), None if lengths is None else in_memory(lengths)
         return super().__new__(cls, *stored, sympy.sympify(total))
@@ -56,7 +56,7 @@ class GraphSequences(Sequences):
         return self.offsets.get_device()
 
     @property
-    def tensors(self) -> list[Node]:
+    def tensors(self) -> list[Box]:
         return super().tensors
 
     @property
@@ -77,7 +77,7 @@ class GraphSequences(Sequences):
             cache[what, key] = make()
         return cache[what, key]
 
-    def row_ids(self) -> Node:
+    def row_ids(self) -> Box:
         """Each row's sequence, or -1, as int32. The kernel that computes them checks the offsets too."""
         if is_empty(self.batch, self.total):
             return full(self.offsets, [self.total], -1, torch.int32)
@@ -88,7 +88,7 @@ class GraphSequences(Sequences):
         cache, key = self._cache()
         return cache["row ids", key].get_name() if ("row ids", key) in cache else None
 
-    def operand(self, tensor: Node) -> GraphOperand:
+    def operand(self, tensor: Box) -> GraphOperand:
         """`tensor`, which has a row for each row, for a kernel that knows which sequence it is working on."""
         return GraphOperand(tensor, self.row_ids_name())
 
@@ -128,7 +128,7 @@ class GraphSequences(Sequences):
         def bounds(sequence: Size) -> tuple[Value, Value, Value]:
             zero, total = scalar(0), scalar(self.total)
 
-            def read(tensor: Node, at: Size) -> Value:
+            def read(tensor: Box, at: Size) -> Value:
                 load = _loader(tensor)
                 if not in_kernel:
                     return ops.to_dtype(load([at]), torch.int64)

@@ -10,12 +10,12 @@ from inductor_nt._layout.dtypes import accumulator
 from inductor_nt._primitives.bags.op import BAD_INDEX
 
 from ..codegen.launcher import GraphLauncher
-from ..ir.builder import Node, cast, in_memory
+from ..ir.builder import Box, cast, in_memory
 from ..ir.sequences import GraphSequences
 from ..primitives import gathers, reduce
 
 
-def lower(table: Node, rows: Node, weights: Node | None, offsets: Node) -> Node:
+def lower(table: Box, rows: Box, weights: Box | None, offsets: Box) -> Box:
     launch, wide = GraphLauncher(table.get_device()), accumulator(table.get_dtype())
     height, width = table.get_size()
     if launch.language != "cpp":

@@ -16,17 +16,17 @@ from inductor_nt._primitives.attention.call import Backward, Call, split
 from inductor_nt._primitives.attention.problem import Problem
 
 from ..codegen.launcher import GraphLauncher
-from ..ir.builder import Node, in_memory, is_empty
+from ..ir.builder import Box, in_memory, is_empty
 from ..ir.sequences import GraphSequences
 
 
-def _stored(tensor: Node) -> Node:
+def _stored(tensor: Box) -> Box:
     """In memory, with strides that no longer change."""
     tensor = ir.ExternKernel.realize_input(tensor)
     return tensor if isinstance(tensor.get_layout(), ir.FixedLayout) else in_memory(tensor)
 
 
-def _readable(tensor: Node) -> Node:
+def _readable(tensor: Box) -> Box:
     """With static heads and width, and its own strides if the last is 1."""
     sizes = V.graph.sizevars
     rows, *fixed = (sizes.simplify(size) for size in tensor.get_size())
@@ -46,7 +46,7 @@ def _readable(tensor: Node) -> Node:
 
 
 def _prepare(call: Call, copies: Sequence[int] = ()) -> tuple[GraphLauncher, Problem]:
-    tensors: list[Node] = [*call[:3], *call.captured]
+    tensors: list[Box] = [*call[:3], *call.captured]
     launch = GraphLauncher(tensors[0].get_device())
     if is_empty(call.offsets.shape[0] - 1, *(size for x in tensors for size in x.get_size())):
         raise Decline("a tensor is empty")
@@ -63,7 +63,7 @@ def _prepare(call: Call, copies: Sequence[int] = ()) -> tuple[GraphLauncher, Pro
     return launch, problem
 
 
-def _forward(*arguments: Any) -> list[Node]:
+def _forward(*arguments: Any) -> list[Box]:
     launch, problem = _prepare(Call(*arguments))
     sides: dict[str, Any] = {"query_ids": problem.queries, "key_ids": problem.keys}
     # The kernel for the row ids checks the offsets once for all layers. The C++ kernel checks them itself.
@@ -71,7 +71,7 @@ def _forward(*arguments: Any) -> list[Node]:
     return plan.forward(launch, problem, after)
 
 
-def _backward(*arguments: Any) -> list[Node]:
+def _backward(*arguments: Any) -> list[Box]:
     call, given = split(arguments)
     launch, problem = _prepare(call, given.copies)
     grad_lse = given.grad_lse and in_memory(given.grad_lse)

@@ -13,12 +13,12 @@ from inductor_nt._layout.dtypes import accumulator
 from inductor_nt._primitives.convolve.plan import CONVOLVE, Taps
 
 from ..codegen.launcher import GraphLauncher
-from ..ir.builder import Node, Size, full, is_empty
+from ..ir.builder import Box, Size, full, is_empty
 from ..ir.operand import GraphOperand
 from ..ir.sequences import GraphSequences
 
 
-def _run(layouts: Any, total: Size, taps: Taps, **tensors: Node) -> Node:
+def _run(layouts: Any, total: Size, taps: Taps, **tensors: Box) -> Box:
     offsets, lengths, target_offsets, target_lengths = layouts
     source = GraphSequences(offsets, lengths, tensors["values"].get_size()[0])
     if is_empty(source.total):
@@ -28,7 +28,7 @@ def _run(layouts: Any, total: Size, taps: Taps, **tensors: Node) -> Node:
     return CONVOLVE(GraphLauncher(target.device), target, source=source.tensors, taps=taps, **operands)
 
 
-def convolve(values: Node, weight: Node, *rest: Any) -> Node:
+def convolve(values: Box, weight: Box, *rest: Any) -> Box:
     layouts, total, size = rest[:4], rest[4], [rest[4], values.get_size()[1]]
     if is_empty(layouts[0].get_size()[0] - 1, *size):
         return full(values, size, 0)
@@ -37,7 +37,7 @@ def convolve(values: Node, weight: Node, *rest: Any) -> Node:
     return _run(layouts, total, taps, values=values, weight=weight)
 
 
-def correlate(values: Node, grad: Node, *rest: Any) -> Node:
+def correlate(values: Box, grad: Box, *rest: Any) -> Box:
     layouts, taps, (total, width) = rest[:4], Taps(*rest[4:]), grad.get_size()
     if is_empty(layouts[0].get_size()[0] - 1, total, width):
         return full(values, [taps.count + 1, width], 0, accumulator(values.get_dtype()))

@@ -13,8 +13,8 @@ from inductor_nt import _primitives
 from inductor_nt._layout.dtypes import FLOAT8
 
 from ..ir.builder import (
+    Box,
     Index,
-    Node,
     Size,
     Value,
     as_index,
@@ -31,11 +31,11 @@ from ..ir.sequences import GraphSequences
 aten = torch.ops.aten
 
 
-def row_ids(offsets: Node, lengths: Node | None, total: Size) -> Node:
+def row_ids(offsets: Box, lengths: Box | None, total: Size) -> Box:
     return cast(GraphSequences(offsets, lengths, total).row_ids(), torch.int64)
 
 
-def broadcast(dense: Node, offsets: Node, lengths: Node | None, total: Size) -> Node:
+def broadcast(dense: Box, offsets: Box, lengths: Box | None, total: Size) -> Box:
     batch, *trailing = dense.get_size()
     size = [total, *trailing]
     if is_empty(batch, *size):
@@ -51,7 +51,7 @@ def broadcast(dense: Node, offsets: Node, lengths: Node | None, total: Size) -> 
     return pointwise(dense, size, body)
 
 
-def repack(values: Node, source: Node, target: Node, lengths: Node, total: Size, reverse: bool) -> Node:
+def repack(values: Box, source: Box, target: Box, lengths: Box, total: Size, reverse: bool) -> Box:
     rows, *trailing = values.get_size()
     size = [total, *trailing]
     if is_empty(rows, lengths.get_size()[0], *size):
@@ -76,7 +76,7 @@ def repack(values: Node, source: Node, target: Node, lengths: Node, total: Size,
     return pointwise(values, size, body)
 
 
-def gather_rows(values: Node, rows: Node, distinct: bool) -> Node:
+def gather_rows(values: Box, rows: Box, distinct: bool) -> Box:
     (total, *trailing), rank = values.get_size(), len(rows.get_size())
     size = [*rows.get_size(), *trailing]
     if is_empty(total, *size):
@@ -99,7 +99,7 @@ def gather_rows(values: Node, rows: Node, distinct: bool) -> Node:
     return pointwise(values, size, body)
 
 
-def checked_lengths(offsets: Node, lengths: Node | None, total: Size) -> Node:
+def checked_lengths(offsets: Box, lengths: Box | None, total: Size) -> Box:
     sequences = GraphSequences(offsets, lengths, total)
     if is_empty(sequences.batch):
         return full(offsets, [0], 0, torch.int64)
@@ -114,7 +114,7 @@ def checked_lengths(offsets: Node, lengths: Node | None, total: Size) -> Node:
     return result
 
 
-def require(numbers: Node, holds: Node, sequences: Node | None, error: str, message: str) -> Node:
+def require(numbers: Box, holds: Box, sequences: Box | None, error: str, message: str) -> Box:
     # On the CPU the check runs on its own, so that its error names the sequence. A package has no Python for that.
     if numbers.get_device().type == "cpu" and not V.graph.aot_mode:
         call = lowering.fallback_handler(_primitives.require, add_to_fallback_set=False)

@@ -17,8 +17,8 @@ from inductor_nt._primitives.padding.plan import cpp_copy
 
 from ..codegen.launcher import GraphLauncher
 from ..ir.builder import (
+    Box,
     Index,
-    Node,
     Size,
     Value,
     as_index,
@@ -32,7 +32,7 @@ from ..ir.builder import (
 from ..ir.sequences import GraphSequences
 
 
-def _is_plain_cpu_copy(source: Node) -> bool:
+def _is_plain_cpu_copy(source: Box) -> bool:
     """With nothing to fuse, copying whole rows beats Inductor's loops, which widen small dtypes to float."""
     return (
         source.get_device().type == "cpu"
@@ -47,7 +47,7 @@ def _bits(padding: Any, dtype: torch.dtype) -> int:
         return padding_bits(padding, dtype) % 2**64
 
 
-def to_padded(values: Node, offsets: Node, lengths: Node | None, width: Size, padding: Any) -> Node:
+def to_padded(values: Box, offsets: Box, lengths: Box | None, width: Size, padding: Any) -> Box:
     total, *trailing = values.get_size()
     sequences, dtype = GraphSequences(offsets, lengths, total), values.get_dtype()
     if not isinstance(padding, sympy.Expr) or padding.is_number:
@@ -77,7 +77,7 @@ def to_padded(values: Node, offsets: Node, lengths: Node | None, width: Size, pa
     return pointwise(values, size, body)
 
 
-def from_padded(padded: Node, offsets: Node, lengths: Node | None, total: Size) -> Node:
+def from_padded(padded: Box, offsets: Box, lengths: Box | None, total: Size) -> Box:
     batch, width, *trailing = padded.get_size()
     size = [total, *trailing]
     if is_empty(batch, width, *size):

@@ -11,17 +11,17 @@ from inductor_nt._kernels.launch import Decline
 from inductor_nt._primitives.planned import Planned
 
 from ..codegen.launcher import run
-from ..ir.builder import Node, full, is_empty, size_of, view
+from ..ir.builder import Box, full, is_empty, size_of, view
 from ..ir.sequences import GraphSequences
 
 
-def sequences_of(values: Node, offsets: Node, lengths: Node | None) -> GraphSequences:
+def sequences_of(values: Box, offsets: Box, lengths: Box | None) -> GraphSequences:
     if values.get_dtype() == torch.uint64:
         raise Decline("uint64 does not fit the int64 accumulator")
     return GraphSequences(offsets, lengths, values.get_size()[0])
 
 
-def lower(planned: Planned, *arguments: Any) -> Node:
+def lower(planned: Planned, *arguments: Any) -> Box:
     tensors, offsets, lengths, options = planned.split(arguments)
     result = V.graph.current_node.meta["val"]
     size = size_of(result)

@@ -15,13 +15,13 @@ from inductor_nt._primitives.reduce.plan import FOLD, keeps_rows_in_cache
 from inductor_nt._primitives.softmax.plan import SOFTMAX
 
 from ..codegen.launcher import GraphLauncher, run
-from ..ir.builder import Index, Node, Value, cast, full, is_empty, load_if, pointwise, typical, view
+from ..ir.builder import Box, Index, Value, cast, full, is_empty, load_if, pointwise, typical, view
 from ..ir.sequences import GraphSequences
 from ..passes.fx_nodes import is_stored
 from .planned import sequences_of
 
 
-def _fold(values: Node, sequences: GraphSequences, name: str, dtype: torch.dtype) -> list[Node]:
+def _fold(values: Box, sequences: GraphSequences, name: str, dtype: torch.dtype) -> list[Box]:
     """Each of the fold's results, as (B, ...)."""
     fold, size = FOLDS[name], [sequences.batch, *values.get_size()[1:]]
     if is_empty(sequences.total, *size):
@@ -29,17 +29,15 @@ def _fold(values: Node, sequences: GraphSequences, name: str, dtype: torch.dtype
     return [view(x, size) for x in run(FOLD, sequences, [sequences.operand(values)], fold=fold, dtype=dtype)]
 
 
-def segment_reduce(
-    values: Node, offsets: Node, lengths: Node | None, reduction: str, dtype: torch.dtype
-) -> Node:
+def segment_reduce(values: Box, offsets: Box, lengths: Box | None, reduction: str, dtype: torch.dtype) -> Box:
     return _fold(values, sequences_of(values, offsets, lengths), reduction, dtype)[0]
 
 
-def segment_moments(values: Node, offsets: Node, lengths: Node | None) -> list[Node]:
+def segment_moments(values: Box, offsets: Box, lengths: Box | None) -> list[Box]:
     return _fold(values, sequences_of(values, offsets, lengths), "moments", accumulator(values.get_dtype()))
 
 
-def per_element(finish: Callable[..., Value], dtype: torch.dtype, *tensors: Node) -> Node:
+def per_element(finish: Callable[..., Value], dtype: torch.dtype, *tensors: Box) -> Box:
     """``finish`` of each element of the tensors, which are of one shape. It keeps the first one's dtype."""
     loaders = [x.make_loader() for x in tensors]
     return cast(
@@ -51,8 +49,8 @@ def per_element(finish: Callable[..., Value], dtype: torch.dtype, *tensors: Node
 
 
 def _against_peak(
-    values: Node, sequences: GraphSequences, name: str, dtype: torch.dtype, finish: Callable[..., Value]
-) -> Node:
+    values: Box, sequences: GraphSequences, name: str, dtype: torch.dtype, finish: Callable[..., Value]
+) -> Box:
     """``finish(element, its sequence's peak, its sequence's weight)`` for each element."""
     if is_empty(sequences.batch, *values.get_size()):
         return full(values, values.get_size(), 0, dtype)
@@ -81,7 +79,7 @@ def normaliser(log: bool) -> Callable[..., Value]:
     return finish
 
 
-def segment_softmax(values: Node, offsets: Node, lengths: Node | None, log: bool) -> Node:
+def segment_softmax(values: Box, offsets: Box, lengths: Box | None, log: bool) -> Box:
     sequences = sequences_of(values, offsets, lengths)
     # Where the result needs memory anyway, or takes little, one kernel folds and normalises a sequence.
     is_narrow = typical(math.prod(values.get_size()[1:])) < 8
@@ -97,7 +95,7 @@ def segment_softmax(values: Node, offsets: Node, lengths: Node | None, log: bool
     return _against_peak(values, sequences, "softmax", values.get_dtype(), finish)
 
 
-def comparable(values: Node, largest: bool) -> Node:
+def comparable(values: Box, largest: bool) -> Box:
     """Values whose maxima are the extremes that are sought."""
     values.realize()  # They are read twice, and must be the same bits both times.
     wide = cast(values, accumulator(values.get_dtype()))
@@ -111,6 +109,6 @@ def count_ties(element: Value, peak: Value, count: Value) -> Value:
     return ops.where(at_peak, count, ops.sub(count, count))
 
 
-def segment_ties(values: Node, offsets: Node, lengths: Node | None, largest: bool) -> Node:
+def segment_ties(values: Box, offsets: Box, lengths: Box | None, largest: bool) -> Box:
     sequences = sequences_of(values, offsets, lengths)
     return _against_peak(comparable(values, largest), sequences, "ties", torch.int32, count_ties)

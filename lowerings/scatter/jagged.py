@@ -10,7 +10,7 @@ from torch._inductor.virtualized import V, ops
 from inductor_nt._layout.dtypes import FLOAT8
 from inductor_nt._primitives.windows.op import BAD_WINDOW
 
-from ..ir.builder import Index, Node, Size, Value, as_index, clamp, is_empty, pointwise, scalar
+from ..ir.builder import Box, Index, Size, Value, as_index, clamp, is_empty, pointwise, scalar
 from ..ir.cache import per_graph
 from ..ir.sequences import GraphSequences
 from .casts import cast
@@ -21,7 +21,7 @@ from .stores import Destination, scatter_into
 class _Places:
     """Where each row of the values lies in the padded tensor. Whatever the input, it lies inside."""
 
-    def __init__(self, sequences: GraphSequences, starts: Node, batch: Size, width: Size) -> None:
+    def __init__(self, sequences: GraphSequences, starts: Box, batch: Size, width: Size) -> None:
         self.sequences, self.batch, self.width = sequences, batch, width
         self._locate, self._start = sequences.locator(), starts.make_loader()
         bounds, each = sequences.checked_bounds(), [sequences.batch]
@@ -44,7 +44,7 @@ class _Places:
         self.some_end.realize()
 
     @staticmethod
-    def of(values: Node, padded: Node, offsets: Node, lengths: Node | None, starts: Node) -> _Places:
+    def of(values: Box, padded: Box, offsets: Box, lengths: Box | None, starts: Box) -> _Places:
         total, (batch, width) = values.get_size()[0], padded.get_size()[:2]
         key = (*V.graph.current_node.args[-3:], total, batch, width)
         known = per_graph("places")  # The layers of a cache share them.
@@ -64,7 +64,7 @@ class _Places:
         return inside, [sympy.S.Zero if self.batch == 1 else sequence, position]
 
 
-def read_padded(values: Node, padded: Node, offsets: Node, lengths: Node | None, starts: Node) -> Node:
+def read_padded(values: Box, padded: Box, offsets: Box, lengths: Box | None, starts: Box) -> Box:
     if _has_nothing_to_copy(values, padded, starts):
         return lowering.clone(values)
     places = _Places.of(values, padded, offsets, lengths, starts)
@@ -77,7 +77,7 @@ def read_padded(values: Node, padded: Node, offsets: Node, lengths: Node | None,
     return pointwise(values, values.get_size(), element)
 
 
-def write_padded(padded: Node, values: Node, offsets: Node, lengths: Node | None, starts: Node) -> Node:
+def write_padded(padded: Box, values: Box, offsets: Box, lengths: Box | None, starts: Box) -> Box:
     result = lowering.clone(padded)
     if not _has_nothing_to_copy(values, padded, starts):
         places = _Places.of(values, padded, offsets, lengths, starts)
@@ -87,8 +87,8 @@ def write_padded(padded: Node, values: Node, offsets: Node, lengths: Node | None
 
 
 def lower_write_padded_(
-    base: Node, region: Node, values: Node, offsets: Node, lengths: Node | None, starts: Node
-) -> Node:
+    base: Box, region: Box, values: Box, offsets: Box, lengths: Box | None, starts: Box
+) -> Box:
     destination = Destination(base)
     (region,) = destination.regions
     if not _has_nothing_to_copy(values, region, starts):
@@ -98,7 +98,7 @@ def lower_write_padded_(
     return destination.base
 
 
-def _write(target: Node, before: Node, values: Node, places: _Places) -> None:
+def _write(target: Box, before: Box, values: Box, places: _Places) -> None:
     total, some_end = values.get_size()[0], places.some_end.make_loader()
     old, new, ids = before.make_loader(), values.make_loader(), places.sequences.row_ids().make_loader()
 
@@ -120,7 +120,7 @@ def _write(target: Node, before: Node, values: Node, places: _Places) -> None:
     scatter_into(target, values.get_size(), position, element)
 
 
-def _has_nothing_to_copy(values: Node, padded: Node, starts: Node) -> bool:
+def _has_nothing_to_copy(values: Box, padded: Box, starts: Box) -> bool:
     return is_empty(*values.get_size(), *padded.get_size(), *starts.get_size())
 
 

@@ -42,6 +42,7 @@ class WithMods(HigherOrderOperator):
     def __init__(self, name: str, attend: Callable[..., Results]) -> None:
         super().__init__(name, cacheable=True)
         self._attend = attend
+        # No patch: like a schema, it concerns only our operator, which must work after `disable()` too.
         higher_order_ops._hop_name_to_variable_class[name] = _Variable
 
     @torch.compiler.disable
