@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from . import capture, patterns, writes
 from . import carries as table
-from .axes import Axes
-from .nodes import Unsupported, aten, is_tensor, op_of, ops, value
+from .axes import Axes, Place
+from .nodes import Unsupported, aten, hint, is_tensor, op_of, operands, ops, value
 from .normalise import respell
 
 # The work that is worth packing. Other ops are packed when an operand is.
@@ -43,6 +44,34 @@ class Analysis:
         self.attentions = {node: attention for node, attention in found if attention}
         # Nodes, and sizes that the model returns.
         self.outputs: Any = graph.output_node().args[0]
+
+    def pooled(self, places: dict[Node, list[Place]]) -> set[Node]:
+        """The nodes that have lost a dim as long as S, and have no operand to give them one back.
+
+        Such a node can still have a place: where a model combines its width with S, as ``x + x.mT`` does, the
+        features that a pooling leaves are tied to the mask. As an output it has no sequence dim all the same.
+        """
+        factors = self.axes.factors
+        lengths = {hint(factors[node][place.position].size) for node, own in places.items() for place in own}
+
+        def count(node: Node) -> Counter[int]:
+            return Counter(size for factor in factors[node] if (size := hint(factor.size)) in lengths)
+
+        def gives_positions(x: Node, node: Node) -> bool:
+            if x in pooled or len(places.get(x, ())) != 1:
+                return False
+            is_query = node in self.attentions and self.attentions[node].query is x
+            return is_query or self.axes.follows(x, places[x][0], node)
+
+        pooled: set[Node] = set()
+        for node in filter(is_tensor, self.graph.nodes):
+            given = [x for x in operands(node) if is_tensor(x) and not x.meta.get("is_parameter")]
+            queries = [self.attentions[node].query] if node in self.attentions else []
+            if not any(gives_positions(x, node) for x in given + queries) and any(
+                x in pooled or count(x) - count(node) for x in given
+            ):
+                pooled.add(node)
+        return pooled
 
     def known(self, unknown_inputs: set[Node]) -> set[Node]:
         """The nodes that can be had cheaply, ahead of the model: masks, labels, positions and their like."""

@@ -36,8 +36,6 @@ _KEEP_POSITIONS = table.SOFTMAXES | ops(
     "conv1d avg_pool1d max_pool1d batch_norm group_norm instance_norm cumsum"
 )
 
-_END_IN_FEATURES = {aten.linear, aten.embedding, aten.layer_norm, aten.rms_norm, table.SDPA}
-
 
 class Factor(NamedTuple):
     dim: int
@@ -93,12 +91,7 @@ class Axes:
         for node, places in self._search(usual).items():
             if found.get(node):
                 found[node] += [place for place in places if all(place[1:] != old[1:] for old in found[node])]
-        return {} if any(self._takes_features_for_positions(*item) for item in found.items()) else found
-
-    def _takes_features_for_positions(self, node: Node, places: Sequence[Place]) -> bool:
-        """Whether a layer's features were reached as a second S. Then no place can be trusted."""
-        dims = {self.factors[node][place.position].dim for place in places}
-        return op_of(node) in _END_IN_FEATURES and len(dims) > 1 and rank(node) - 1 in dims
+        return found
 
     def _search(self, seeds: Sequence[tuple[Node, Place]]) -> dict[Node, list[Place]]:
         """Every place that the seeds reach. A matrix of attention scores has two."""

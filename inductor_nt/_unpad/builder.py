@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -47,13 +48,10 @@ class Builder(GraphAppendingTracer):
         return self.create_proxy("call_function", function, args, kwargs)
 
     def call_as(self, node: Node, function: Any, args: Any, kwargs: Any, is_shared: bool = False) -> Proxy:
-        """A call in the grad and autocast modes of `node`. Indexing a tuple and arithmetic on sizes need none."""
+        """A call in the grad and autocast modes of `node`. Indexing a tuple needs none."""
         modes = node.meta["modes"]
-        if modes != self.traced.meta["modes"]:
-            if isinstance(function, torch._ops.OpOverload):
-                function, args = runtime.in_modes, (*modes, function, *args)
-            elif function is runtime.attend:
-                function, args = runtime.attend_in_modes, (*modes, *args)
+        if modes != self.traced.meta["modes"] and function is not operator.getitem:
+            function = runtime.in_modes(modes, function)
         if is_shared:
             return self.call(function, *args, **kwargs)
         return Proxy(

@@ -123,7 +123,7 @@ class Region:
                 is_sealed = node in rewrite.values.rows and self._widening == 0
                 remedy = functools.partial(self._remedy, redo, number)
                 call.mark_partial(output, places, remedy, is_sealed)
-            elif places:
+            elif places and node not in rewrite.pooled:
                 call.mark(output, places)
         return outputs
 

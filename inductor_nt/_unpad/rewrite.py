@@ -38,6 +38,7 @@ class Rewrite:
     ) -> None:
         self.values, self.analysis, self.padded = values, values.analysis, padded
         self.known = self.analysis.known(set(partial))
+        self.pooled = self.analysis.pooled(values.places)
         self.facts = Facts(values, self.known)
         self.doubts = Doubts(self.facts)
         self.attentions = Attentions(self.doubts, kinds)
@@ -163,7 +164,7 @@ class Rewrite:
     def _has_sequence_dim(self, node: Node) -> bool:
         """It has B and S, or is the tail of packed rows that a sliding-window cache keeps."""
         if self.values.place(node):
-            return True
+            return node not in self.pooled
         if op_of(node) is not aten.slice or first(node) not in self.values.rows:
             return False
         given = arguments(node)

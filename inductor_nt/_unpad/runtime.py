@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -37,11 +38,15 @@ class Modes(NamedTuple):
             yield
 
 
-def in_modes(
-    grad: bool, device: str, dtype: torch.dtype | None, op: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    with torch.set_grad_enabled(grad), torch.autocast(device, dtype, dtype is not None):
-        return op(*args, **kwargs)
+@functools.cache  # Equal calls must have one target, to be emitted once.
+def in_modes(modes: Modes, function: Callable[..., Any]) -> Callable[..., Any]:
+    grad, device, dtype = modes
+
+    def call_in_modes(*args: Any, **kwargs: Any) -> Any:
+        with torch.set_grad_enabled(grad), torch.autocast(device, dtype, dtype is not None):
+            return function(*args, **kwargs)
+
+    return call_in_modes
 
 
 def index(keep: Tensor) -> tuple[Tensor, Tensor]:
@@ -128,11 +133,6 @@ def attend(
     if cap is not None:
         options["score_mod"] = lambda score, b, h, q_idx, kv_idx: torch.tanh(score) * cap
     return ops.attention(query, key, value, offsets, **options)
-
-
-def attend_in_modes(grad: bool, device: str, dtype: torch.dtype | None, /, *args: Any, **options: Any) -> Any:
-    """A graph can hold an ATen op as an argument, but no Python function."""
-    return in_modes(grad, device, dtype, attend, *args, **options)
 
 
 def checkpointed(body: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:

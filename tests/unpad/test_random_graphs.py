@@ -119,15 +119,36 @@ def test_some_programs():
     assert min(shares) < 1 == max(shares)
 
 
-@pytest.mark.parametrize("steps", [[(SWAPS["width"][1], 0)], [(TIDY[9], 0), (SWAPS["width"][3], 1)]])
-def test_pooled_features_keep_their_gradient_where_the_width_meets_the_length(steps):
-    torch.manual_seed(0)
-    program = Program(random.Random(0), [])
-    program.steps, program.head = steps, HEADS[0]
+def pool(x, mask):
+    return (x * mask[..., None]).sum(1)
+
+
+def gated(m, x, mask):
+    gates = m.linear(pool(x, mask))
+    return gates, pool(x * gates[..., None], mask)
+
+
+POOLED = {
+    "linear": lambda m, x, mask: pool(m.linear(x) + m.linear(x).mT, mask),
+    "input": lambda m, x, mask: pool(x + x.mT, mask),
+    "matmul": lambda m, x, mask: pool((y := x @ m.linear.weight) @ y, mask),
+    "cat": lambda m, x, mask: pool((y := torch.cat([x[..., 2:], x[..., :2]], -1)) * y.mT, mask),
+    "attention": lambda m, x, mask: pool(attend(x, x, mask) @ x, mask),
+    "first": lambda m, x, mask: (x * mask[..., None] + x.mT)[:, 0],
+    "gates": gated,
+}
+
+
+@pytest.mark.parametrize("name", POOLED)
+def test_pooled_features_keep_their_gradient_where_the_width_meets_the_length(name):
+    class Pooling(Program):
+        def forward(self, x, attention_mask):
+            return POOLED[name](self, x, attention_mask)
+
     mask = torch.tensor([[1, 1, 0, 0], [1, 0, 0, 0], [1, 1, 1, 1]])
-    outcome = Pair(program).check((torch.randn(3, W, W), mask), {}, lambda out: out[1])
-    assert outcome.share == 0
-    assert outcome.reasons
+    x = torch.randn(3, W, W, requires_grad=True)
+    outcome = Pair(Pooling(random.Random(0), [])).check((x, mask), {}, lambda out: out)
+    assert not any("failed" in reason for reason in outcome.reasons)
 
 
 @pytest.mark.full
