@@ -1,19 +1,12 @@
-"""`unpad` on models of `transformers`, beside the padded model and the same weights packed by hand.
-
-    python -m benchmarks.unpad [--only PATTERN]
-
-Weights are random, and every step takes another batch. docs/unpad.md has the results.
-"""
+"""`unpad` on models of `transformers`, beside the padded model and the same weights packed by hand."""
 
 from __future__ import annotations
 
-import argparse
 import functools
 import os
-import re
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +19,7 @@ from inductor_nt import ops
 
 from . import processes
 from .processes import Job, Record
-from .report import markdown
+from .report import cell, markdown
 from .timing import kernel_times
 
 BATCHES = 8
@@ -45,6 +38,16 @@ CONTENDERS = {
     "ours, by hand": ("mixed",),
     "ours, unpad": ("mixed", "full"),
 }
+
+
+def jobs(device: torch.device) -> list[Job]:
+    return [
+        Job(workload, case, contender)
+        for workload in WORKLOADS[device.type]
+        for case in CONTENDERS["padded"]
+        for contender, cases in CONTENDERS.items()
+        if case in cases
+    ]
 
 
 def batches(case: str, device: torch.device) -> list[tuple[Tensor, Tensor]]:
@@ -143,39 +146,30 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
         if device.type == "cuda":
             record["peak_bytes"] = torch.cuda.max_memory_allocated()
             record["kernel_us"] = sum(duration for _, duration in kernel_times(epoch)) / len(given)
-        return record
+        return {key: round(figure, 2) for key, figure in record.items()}
 
     return timer
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--only", default="", help="a regular expression on 'workload contender'")
-    pattern, device = parser.parse_args().only, torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    shares = [
-        [Job(workload, case, contender) for case in cases]
-        for workload in WORKLOADS[device.type]
-        for contender, cases in CONTENDERS.items()
-        if re.search(pattern, f"{workload} {contender}")
-    ]
-    records = processes.run_shares(_prepare, shares, device)
-    columns = {"Fill, %": ("fill", 0.01), "Kernels, ms": ("kernel_us", 1e3), "Wall, ms": ("wall_us", 1e3)}
-    columns |= {"Peak, GB": ("peak_bytes", 1e9), "Compile, s": ("compile_s", 1)}
+def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
+    shares: dict[tuple[str, str], list[Job]] = {}
+    for job in chosen:
+        shares.setdefault((job.workload, job.contender), []).append(job)
+    records = processes.run_shares(_prepare, list(shares.values()), device, rounds=2)
+    return [records[job] for job in chosen]
+
+
+def table(records: Sequence[Record]) -> str:
+    every = {
+        "Fill, %": ("fill", 0.01, 0),
+        "Kernels, ms": ("kernel_us", 1e3, 2),
+        "Wall, ms": ("wall_us", 1e3, 1),
+        "Peak, GB": ("peak_bytes", 1e9, 2),
+        "Compile, s": ("compile_s", 1, 0),
+    }
+    columns = {title: column for title, column in every.items() if any(column[0] in x for x in records)}
     lines = [
-        [
-            *job,
-            *(
-                f"{records[job][key] / unit:.2f}" if key in records[job] else ""
-                for key, unit in columns.values()
-            ),
-        ]
-        for share in shares
-        for job in share
+        [*(record[key] for key in Job._fields), *(cell(record, *column) for column in columns.values())]
+        for record in records
     ]
-    print(markdown(["Model", "Batches", "Form", *columns], lines, labels=3))
-
-
-if __name__ == "__main__":
-    main()
+    return markdown(["Model", "Batches", "Form", *columns], lines, labels=3)
