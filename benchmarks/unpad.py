@@ -108,7 +108,8 @@ def compiled_step(workload: str, contender: str, device: torch.device) -> tuple[
                 *torch.autograd.grad(hidden[:, 0, :8].float().square().mean(), list(model.parameters())),
             ]
 
-    ids, mask = (x[:16].clone() for x in batches("mixed", device)[0])
+    first = batches("mixed", device)[0]
+    ids, mask = (x[:16].clone() for x in first)
     want = step(padded, ids, mask)
     compilers = {
         "padded": lambda: torch.compile(padded, dynamic=True),
@@ -116,8 +117,9 @@ def compiled_step(workload: str, contender: str, device: torch.device) -> tuple[
         "ours, unpad": lambda: inductor_nt.unpad(padded, "mask"),
     }
     forward, start = compilers[contender](), time.perf_counter()
-    got = step(forward, ids, mask)
+    step(forward, *first)  # Inductor tunes for the first sizes that it sees.
     seconds = time.perf_counter() - start
+    got = step(forward, ids, mask)
     for ours, theirs in zip(*([x[0][mask.bool()], *x[1:2]] for x in (got, want))):
         error = float((ours - theirs).detach().float().norm() / theirs.detach().float().norm())
         assert error < (0.05 if device.type == "cuda" else 1e-4), f"{workload}, {contender}: off by {error}"

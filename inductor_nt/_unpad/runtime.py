@@ -104,9 +104,9 @@ def judge(mask: Tensor, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, 
     is_earlier = key_ranks[:, None, None, :] <= query_ranks[:, None, :, None]
     not_full = (key & ~unbiased).any(-1)
     not_causal = (key & ((is_earlier & ~unbiased) | (~is_earlier & seen))).any(-1)
-    # Row by row first, which a GPU does in one pass.
-    query = queries[:, None]
-    return (leaks & query).any(), ~(not_full & query).any(), ~(not_causal & query).any()
+    # One dim at a time. Inductor would give a reduction over all B x S positions to a single program.
+    found = [(flags & queries[:, None]).any(-1).any() for flags in (leaks, not_full, not_causal)]
+    return found[0], ~found[1], ~found[2]
 
 
 def columns(keep: Tensor, offsets: Tensor, slots: Tensor) -> Tensor:
