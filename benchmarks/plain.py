@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from . import processes
+from .ops import environment
 from .processes import Job, Record
 from .report import by_row, cell, markdown, time_of
 from .timing import measure
@@ -92,7 +95,8 @@ def _operands(job: Job, device: torch.device) -> tuple[Layout, list[Tensor]]:
     batch = Batch(WORKLOADS[job.workload], device)
     heights = {"values": batch.total, "table": TABLE_ROWS, "dense": batch.size}
     shapes = [(heights[x], batch.width) if x in heights else (batch.total,) for x in CASES[job.case].operands]
-    return Layout(batch), [torch.randn(x, dtype=batch.dtype, device=device).requires_grad_() for x in shapes]
+    # In float32 on every device. In bfloat16, ATen's CUDA kernels lack two gradients and round long sums badly.
+    return Layout(batch), [torch.randn(x, device=device).requires_grad_() for x in shapes]
 
 
 def _both_passes(
@@ -102,6 +106,17 @@ def _both_passes(
     return [result, *(torch.autograd.grad(result, operands, seed.to(result.dtype)) if operands else ())]
 
 
+def _check(job: Job, call: Callable[..., Tensor], device: torch.device) -> None:
+    at, operands = _operands(job, device)
+    with torch.no_grad():
+        seed = torch.rand_like(call(at, *operands), dtype=torch.float32)
+    wanted = _both_passes(CASES[job.case].call, at, operands, seed)
+    for got, want in zip(_both_passes(call, at, operands, seed), wanted):
+        got, want = (x.double().nan_to_num(torch.nan, neginf=0) for x in (got, want))  # Empty maxima.
+        if not (got - want).norm() <= 1e-4 * want.norm():
+            raise RuntimeError(f"{job.case} differs from eager on {job.workload}")
+
+
 def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
     if job.case.startswith("fbgemm"):
         importlib.import_module("fbgemm_gpu")
@@ -109,14 +124,7 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
     if job.contender != "stock eager":
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
         call = torch.compile(lambda *given: eager(*given), fullgraph=True, dynamic=False)
-        at, operands = _operands(job, device)
-        with torch.no_grad():
-            seed = torch.rand_like(call(at, *operands), dtype=torch.float32).bfloat16()
-        wanted = _both_passes(eager, at, [x.detach().float().requires_grad_() for x in operands], seed)
-        for got, want in zip(_both_passes(call, at, operands, seed), wanted):
-            got, want = (x.double().nan_to_num(torch.nan, neginf=0) for x in (got, want))  # Empty maxima.
-            if not (got - want).norm() <= 0.02 * want.norm():
-                raise RuntimeError(f"{job.case} differs from eager on {job.workload}")
+        _check(job, call, device)
 
     def timer() -> Record:
         at, operands = _operands(job, device)
@@ -131,7 +139,8 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
 
 
 def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
-    return processes.run(_prepare, chosen, device, workers)
+    with patch.dict(os.environ, environment(device)):
+        return processes.run(_prepare, chosen, device, workers, rounds=1 if device.type == "cuda" else 2)
 
 
 def table(records: Sequence[Record]) -> str:

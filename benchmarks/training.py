@@ -28,7 +28,8 @@ class Size(NamedTuple):
     longest: int
 
 
-_SIZES = {"big": Size(256, 512, 4.8, 1024), "small": Size(32, 256, 3.8, 256)}
+# On the CPU, only the last is bound by the host.
+_SIZES = {"big": Size(256, 512, 4.8, 1024), "small": Size(32, 256, 3.8, 256), "tiny": Size(8, 64, 2.0, 32)}
 _LAYERS, _HEAD, _WORDS, _CLASSES, _STEPS = 4, 64, 1000, 8, 20
 
 
@@ -96,11 +97,11 @@ _FORMS = {"ours": "njt", "ours on ops": "ops", "packed": "packed", "padded": "pa
 
 def jobs(device: torch.device) -> list[Job]:
     if device.type != "cuda":
-        return [Job("small", "eager", contender) for contender in ("ours", "ours on ops")]
+        return [Job(size, "eager", who) for size in ("small", "tiny") for who in ("ours", "ours on ops")]
     modes = {"compiled": ("ours", "packed", "padded"), "eager": ("ours", "ours on ops", "packed")}
     graphs = [Job("small", "CUDA graphs", contender) for contender in ("ours", "ours on ops", "padded")]
     return [
-        Job(size, mode, who) for size in _SIZES for mode, names in modes.items() for who in names
+        Job(size, mode, who) for size in ("big", "small") for mode, names in modes.items() for who in names
     ] + graphs
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd import schemas
+from torch._functorch._aot_autograd import schemas, subclass_utils
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.nested._internal.nested_tensor import NestedTensor
@@ -17,7 +17,8 @@ from .._plugin.changes import add, set_items, wrap
 from .._plugin.patches import Patch
 
 _NJT = "torch.nested._internal.nested_tensor.NestedTensor"
-_SCHEMAS = "torch._functorch._aot_autograd.schemas"
+_AOT = "torch._functorch._aot_autograd"
+_SCHEMAS = f"{_AOT}.schemas"
 _SHAPE_ENV = "torch.fx.experimental.symbolic_shapes.ShapeEnv"
 _LABELS = WeakIdKeyDictionary()
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -79,6 +80,18 @@ def _without_shape(stock: Callable[..., Any], meta: Any, results: Any, **kwargs:
     return stock(meta, results, **kwargs)
 
 
+def _without_written_inputs(
+    stock: Callable[..., Any], graph: Any, subclasses: Any, meta: Any, strides: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """`strides` are those of the forward graph's outputs, which start with the inputs that it wrote to."""
+    inputs = [getattr(x, "original_subclass", None) for x in meta.subclass_inp_meta]
+    if strides and subclasses and any(isinstance(x, NestedTensor) for x in inputs):
+        inner = subclasses.fw_metadata
+        written = subclass_utils.compute_inner_mutated_inp_indices_from_subclass_meta(meta, inner)
+        strides = strides[len(written) - inner.num_mutated_inp_runtime_indices :]
+    return stock(graph, subclasses, meta, strides, *args, **kwargs)
+
+
 def _nll_loss_of_equal_sizes(scores: Any, target: Any, *options: Any, **named: Any) -> Any:
     if (
         scores.dim() > 1
@@ -117,6 +130,19 @@ FEATURES = {
             wrap(_keep_holes),
             "AOTAutograd makes each output's gradient contiguous, which would pack one that has holes.",
             reads=[f"{_SCHEMAS}.MemoryFormatMeta: memory_format", f"{_NJT}: _lengths"],
+        )
+    ],
+    "training graphs that write to an NJT input": [
+        Patch(
+            f"{_AOT}.graph_compile._aot_stage2b_bw_compile",
+            wrap(_without_written_inputs),
+            "AOTAutograd miscounts the outputs, and gives each saved tensor the strides of another.",
+            reads=[
+                f"{_AOT}.subclass_utils: compute_inner_mutated_inp_indices_from_subclass_meta",
+                f"{_SCHEMAS}.SubclassMeta: fw_metadata",
+                f"{_SCHEMAS}.SubclassCreationMeta: original_subclass",
+                f"{_SCHEMAS}.ViewAndMutationMeta: subclass_inp_meta num_mutated_inp_runtime_indices",
+            ],
         )
     ],
     "caching of graphs with NJT inputs": [

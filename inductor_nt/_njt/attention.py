@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -35,7 +36,12 @@ def scaled_dot_product_attention(
 
 
 def _attends_over_the_ragged_dim(*inputs: Any) -> bool:
-    return all(x._ragged_idx == x.dim() - 2 for x in inputs if is_njt(x))
+    return all(x._ragged_idx == len(x._size) - 2 for x in inputs if is_njt(x))
+
+
+def _shape(x: Any) -> Sequence[Any]:
+    """With no trip through ``__torch_function__``."""
+    return x._size if is_njt(x) else x.shape
 
 
 def attend(
@@ -45,7 +51,7 @@ def attend(
     if not _attends_over_the_ragged_dim(query, key, value):
         raise ValueError(f"inductor_nt.attention: {_WRONG_DIM}")
     _check_shapes(query, key, value, enable_gqa)
-    batch = (query if is_njt(query) else key).shape[0]
+    batch = _shape(query if is_njt(query) else key)[0]
     q, k = _as_jagged(query, batch), _as_jagged(key, batch)
     v = rows_of(value, key, k) if is_njt(value) else _as_jagged(value, batch).values
     heads, inputs = _one_head_dim(q.values, k.values, v)
@@ -64,7 +70,7 @@ def attend(
     )
 
     def like_query(x: Tensor) -> Tensor:
-        x = x.view(x.shape[0], *heads, *x.shape[2:])
+        x = x if len(heads) == 1 else x.view(x.shape[0], *heads, *x.shape[2:])
         if is_njt(query):
             return q.wrap(x, zeroed=True)
         return x.unflatten(0, (batch, query.shape[-2])).movedim(1, len(heads) + 1)
@@ -95,12 +101,13 @@ def _check_shapes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -
         given = f"query {tuple(query.shape)}, key {tuple(key.shape)} and value {tuple(value.shape)}"
         return ValueError(f"inductor_nt: attention expects {expected}, but got {given}")
 
-    if not query.dim() == key.dim() == value.dim() >= 3:
+    shapes = [_shape(x) for x in (query, key, value)]
+    if not len(shapes[0]) == len(shapes[1]) == len(shapes[2]) >= 3:
         raise error("inputs with the same number of dims, 3 or more")
     if is_njt(key) != is_njt(value):
         raise error("key and value both jagged or both dense")
-    if query.dim() > 3:
-        heads = [x.shape[-3] for x in (query, key, value)]
+    if len(shapes[0]) > 3:
+        heads = [shape[-3] for shape in shapes]
         if enable_gqa and any(count == 0 or heads[0] % count for count in heads[1:]):
             raise error("numbers of key and value heads that divide the number of query heads")
         if not enable_gqa and any(count not in (1, max(heads)) for count in heads):
@@ -128,6 +135,8 @@ def _one_head_dim(
     counts = [x.shape[-2] for x in (query, key, value)]
     heads = max(counts)
     shared = counts[1] if counts[1] == counts[2] else heads
+    if query.dim() == 3 and counts == [heads, shared, shared]:
+        return [heads], (query, key, value)
     outer = torch.broadcast_shapes(*(x.shape[1:-2] for x in (query, key, value)))
 
     def spread(x: Tensor, count: int) -> Tensor:

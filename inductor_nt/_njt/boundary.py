@@ -7,6 +7,7 @@ nothing is saved for the backward pass. Stock's pair of view ops does the first 
 
 from __future__ import annotations
 
+import weakref
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,7 +22,6 @@ from torch.nested._internal import nested_tensor
 from torch.nested._internal.nested_int import NestedIntNode
 from torch.nested._internal.nested_tensor import NestedTensor, _nt_view_dummy
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
-from torch.utils.weak import WeakIdKeyDictionary
 
 _KEYS = DispatchKeySet(DispatchKey.NestedTensor).add(DispatchKey.AutogradNestedTensor)
 
@@ -77,8 +77,10 @@ class Frame(NamedTuple):
         if not (values.requires_grad and torch.is_grad_enabled()) or _is_below_autograd():
             return self.view(values) if is_view else _sharing_version(values, self)
         x = self.view(values) if is_view else _Result.apply(values, self, False)
+        key, origins = id(x), _ORIGINS
+        owner = weakref.ref(x, lambda _: origins.pop(key, None))
         with DisableTorchFunctionSubclass():
-            _ORIGINS[x] = _Origin(values, x.grad_fn, x._version, zeroed)
+            origins[key] = _Origin(owner, values, x.grad_fn, x._version, zeroed)
         return x
 
 
@@ -86,6 +88,7 @@ class Frame(NamedTuple):
 class _Origin:
     """How one of our ops made an NJT that has a gradient."""
 
+    owner: weakref.ref[Tensor]  # Its death removes the entry.
     values: Tensor
     node: Any
     version: int
@@ -94,24 +97,27 @@ class _Origin:
     watchers: list[None] = field(default_factory=list)
 
 
-_ORIGINS = WeakIdKeyDictionary()
+_ORIGINS: dict[int, _Origin] = {}  # By id. Each op looks here several times, and a weak dictionary is slow.
 
 
 def _origin_of(x: Tensor) -> _Origin | None:
     """None once `x` has been written to, or detached in place."""
-    origin = _ORIGINS.get(x)
+    origin = _ORIGINS.get(id(x))
     with DisableTorchFunctionSubclass():
         return origin if origin and origin.version == x._version and origin.node is x.grad_fn else None
 
 
 def watch(x: Tensor) -> None:
     """From now on the whole gradient of `x` passes through it, where hooks can see it."""
-    if origin := _ORIGINS.get(x):
+    if origin := _ORIGINS.get(id(x)):
         origin.watchers[:] = [None]
 
 
-def values_of(x: Any) -> Tensor:
-    """A view of the values, through which gradients and writes reach `x`."""
+def values_of(x: Any, only_read: bool = False) -> Tensor:
+    """A view of the values, through which gradients and writes reach `x`.
+
+    Values that are `only_read`, by an op that returns no view, need not be a view themselves. That is quicker.
+    """
     if _is_below_autograd():
         return x._values.detach()
     with DisableTorchFunctionSubclass():
@@ -120,9 +126,10 @@ def values_of(x: Any) -> Tensor:
         if not torch.is_grad_enabled():
             return _untracked_values(x)
         origin = _origin_of(x) if is_ordinary(x._values) else None
-        return _as_writable_as(
-            x, _Values.apply(x, *((origin.values, origin.watchers) if origin else (None, None)))
-        )
+        if origin and only_read:
+            return _Values.apply(x, origin.values, origin.watchers, True)
+        source = (origin.values, origin.watchers) if origin else (None, None)
+        return _as_writable_as(x, _Values.apply(x, *source, False))
 
 
 def _untracked_values(x: Tensor) -> Tensor:
@@ -232,14 +239,14 @@ class _Values(torch.autograd.Function):
     """If nobody looks at the gradient of `x`, it goes straight to the values that `x` was made from, as no NJT."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, origin: Tensor | None, watchers: list[None] | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, origin: Any, watchers: list[None] | None, only_read: bool) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.frame, ctx.watchers = Frame.of(x), watchers
-        return _untracked_values(x)
+        return origin.detach() if only_read else _untracked_values(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         # The check holds for a plain backward(), which captures no gradient on the way.
         if grad is None or (ctx.watchers == [] and torch.autograd._is_checkpoint_valid()):
-            return None, grad, None
-        return ctx.frame.view(grad) if torch.is_grad_enabled() else ctx.frame.around(grad), None, None
+            return None, grad, None, None
+        return ctx.frame.view(grad) if torch.is_grad_enabled() else ctx.frame.around(grad), None, None, None

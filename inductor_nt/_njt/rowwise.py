@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from .._layout.sequences import Sequences
 from .boundary import Frame, base_of, holds_zeros, is_ours, values_of
@@ -44,7 +45,8 @@ def map_rows(
         is_view: The op only picks and rearranges elements, as a view if it can.
         in_place: `dense` writes to its first operand, which is `like`.
     """
-    frame, own = Frame.of(like), values_of(like)
+    only_read = not (is_view or in_place) and any(isinstance(weight, Parameter) for weight in weights)
+    frame, own = Frame.of(like), values_of(like, only_read)
     dim = frame.ragged_dim - (not as_batch)
     has_rows = [not is_shared(operand, like) for operand in operands]
     rows = [_line_up(operand, like, own, as_batch, has) for operand, has in zip(operands, has_rows)]

@@ -31,7 +31,7 @@ class Unused:
         if guard_or_false(total == 0):
             return None
         can_look = lengths is None and offsets.is_cpu and is_ordinary(offsets)
-        if can_look and offsets[0].item() == 0 and offsets[-1].item() == total:
+        if can_look and offsets[:: max(len(offsets) - 1, 1)].tolist() == [0, total]:
             return None
         return Unused(sequences)
 

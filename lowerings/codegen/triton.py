@@ -17,7 +17,9 @@ from torch._inductor.ops_handler import WrapperHandler
 from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplateKernel
 from torch._inductor.utils import Placeholder, sympy_index_symbol, triton_type
 from torch._inductor.virtualized import V, ops
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._ordered_set import OrderedSet
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from inductor_nt._kernels.launch import Kernel
 from inductor_nt._kernels.text import template
@@ -36,9 +38,11 @@ def add_node(kernel: Kernel) -> list[Box]:
     buffers += later.values()
     # Doubled, because masked lanes count past the end.
     counts = [math.prod(x.size) for x in outputs] + [math.prod(x.size) for x in kernel.operands.values()]
-    small = TritonScheduling.can_use_32bit_indexing(
-        2 * sympy.Max(sequences.total, sequences.batch, *counts), buffers
-    )
+    extent = 2 * sympy.Max(sequences.total, sequences.batch, *counts)
+    # A dynamic Python int is passed in the index type too, and it need not be a size.
+    numbers = free_symbols(list(map(sympy.sympify, symbols))) - free_symbols(extent)
+    backed = [abs(x) for x in numbers if symbol_is_type(x, SymT.SIZE)]
+    small = TritonScheduling.can_use_32bit_indexing(sympy.Max(extent, *backed), buffers)
     constants = {**kernel.constants, "INDEX_DTYPE": "tl.int32" if small else "tl.int64"}
     context = {**nodes.variables(kernel), **constants, "bad_offsets": repr(BAD_OFFSETS)}
 

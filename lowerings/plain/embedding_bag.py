@@ -19,7 +19,7 @@ from inductor_nt._layout.dtypes import accumulator
 from inductor_nt._layout.sequences import lengths_of
 from inductor_nt._primitives.bags.op import bag_sum, checked_rows
 from inductor_nt._primitives.gather.op import gather_rows, group
-from inductor_nt._primitives.guards.op import require
+from inductor_nt._primitives.guards.op import UNNAMED, require
 
 from ..passes.fx_nodes import fake, named_arguments
 from .rewriting import FLOATS, INDICES, check_operands, inline, replace
@@ -89,10 +89,8 @@ def _bags(
     The row is -1 for an entry that is left out, and the table's height for a bad one.
     """
     total, height = indices.shape[0], table.shape[0]
-    is_later = torch.arange(offsets.shape[0], device=offsets.device) > 0
-    offsets = require(
-        offsets, is_later | (offsets == 0), None, "RuntimeError", "embedding_bag: offsets[0] has to be 0"
-    )
+    first = offsets[:1]
+    offsets = offsets + require(first, first == 0, None, UNNAMED, "embedding_bag: offsets[0] has to be 0")
     rows = torch.where(indices < 0, height, indices.long().clamp(max=height))
     if statically_known_true(height < 2**31):
         rows = rows.int()  # Which halves the passes of the gradient's radix sort.

@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 
 from inductor_nt._kernels.launch import Decline
 from inductor_nt._layout.dtypes import HALF_OR_SINGLE
-from inductor_nt._primitives.guards.op import require
+from inductor_nt._primitives.guards.op import UNNAMED, require
 
 from ..codegen.launcher import GraphLauncher
 from ..passes.fx_nodes import fake
@@ -73,7 +73,7 @@ def check_operands(**operands: tuple[Node | None, frozenset[torch.dtype]]) -> No
 
 def offsets_filling(lengths: Tensor, total: int, message: str) -> Tensor:
     """The offsets of sequences that must have `total` rows between them."""
-    ends, places = lengths.cumsum(0), torch.arange(lengths.shape[0], device=lengths.device)
-    fits = torch.where(places == lengths.shape[0] - 1, ends == total, ends <= total)
-    ends = require(ends, (lengths >= 0) & fits, None, "RuntimeError", message)
-    return torch.nn.functional.pad(ends, (1, 0))
+    # A bad length counts as too many rows, so only the last end needs a check.
+    ends = torch.where(lengths < 0, total + 1, lengths.long().clamp(max=total + 1)).cumsum(0)
+    last = require(ends[-1:], ends[-1:] == total, None, UNNAMED, message)
+    return torch.nn.functional.pad(torch.minimum(ends, last), (1, 0))

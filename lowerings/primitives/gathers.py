@@ -11,6 +11,7 @@ from torch._inductor.virtualized import V, ops
 
 from inductor_nt import _primitives
 from inductor_nt._layout.dtypes import FLOAT8
+from inductor_nt._primitives.guards.op import UNNAMED
 
 from ..ir.builder import (
     Box,
@@ -116,7 +117,7 @@ def checked_lengths(offsets: Box, lengths: Box | None, total: Size) -> Box:
 
 def require(numbers: Box, holds: Box, sequences: Box | None, error: str, message: str) -> Box:
     # On the CPU the check runs on its own, so that its error names the sequence. A package has no Python for that.
-    if numbers.get_device().type == "cpu" and not V.graph.aot_mode:
+    if numbers.get_device().type == "cpu" and error != UNNAMED and not V.graph.aot_mode:
         call = lowering.fallback_handler(_primitives.require, add_to_fallback_set=False)
         return call(numbers, holds, sequences, error, message)
     message = (

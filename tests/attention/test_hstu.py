@@ -34,7 +34,7 @@ def test_it_learns_compiles_once_and_takes_less_memory(device, monkeypatch, caps
     ]
     monkeypatch.setattr(sys, "argv", ["hstu", *arguments, device.type])
     with torch._dynamo.config.patch(error_on_recompile=True):
-        runpy.run_path(EXAMPLE, run_name="__main__")
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
     output = capsys.readouterr().out
     losses, (jagged, padded) = (
         list(map(float, re.findall(x, output))) for x in (r"loss (\S+)\n", r"(\S+) MB")

@@ -160,7 +160,7 @@ def test_tiles_in_which_nothing_is_seen_are_skipped(target, request, hiding, is_
         pytest.skip("the ATen form has no tiles")
     device = target.device if is_compiled else request.getfixturevalue("kernels")
     query, key = torch.randn(20, 1, 16, device=device), torch.randn(400, 1, 16, device=device)
-    key[128:384] = torch.nan
+    key[192:384] = torch.nan  # No tile of any back end holds both one of these and a key that is seen.
     options = (
         {"mask_mod": lambda b, h, i, j: (j < 100) | (j >= 390)}
         if hiding == "mask_mod"

@@ -151,6 +151,12 @@ DENSE_OPS = {
     "aten.cumsum.default",
     "aten.searchsorted.Tensor",
 }
+# Inductor has no kernels for these on dense tensors, nor for any op on complex values. Each gets its own graph.
+LEFT_TO_ATEN = {
+    "cdist": {"_cdist_forward", "_cdist_backward", "bmm"},
+    "fft.rfft": {"_fft_r2c", "_fft_c2c", "view_as_real", "view_as_complex"}
+    | {"copy", "full", "slice", "slice_scatter", "squeeze", "unsqueeze"},
+}
 # On the CPU this check runs on its own, so that its error names the sequence.
 CHECKS = {"cpu": {"inductor_nt.require.default"}}
 
@@ -165,15 +171,18 @@ def graphs():
         firsts = list({row.op: row for row in reversed(rows_of(family))}.values())[::-1]
         quick = firsts[::4] if family in ("Other dims", "Losses", "Tables and distances") else firsts
         yield pytest.param(quick, id=family, marks=pytest.mark.quick(target))
-        if rest := [row for row in rows_of(family) if row not in quick]:
+        if rest := [row for row in rows_of(family) if row not in quick and row.op not in LEFT_TO_ATEN]:
             yield pytest.param(rest, id=f"{family}, the rest", marks=pytest.mark.full)
+    for op in LEFT_TO_ATEN:
+        yield pytest.param([row for row in ROWS if row.op == op], id=op, marks=pytest.mark.full)
 
 
 @pytest.mark.parametrize("rows", list(graphs()))
 def test_compiled(rows, target):
     form = Form(sizes=(3, 0, 23, 1, 5, 2, 2), holes=True, margins=True)
     assert check_rows(rows, form, torch.float32, target.device, target.compile)
-    assert set(target.fallbacks()) <= DENSE_OPS | CHECKS.get(target.name, set())
+    others = set(target.fallbacks()) - DENSE_OPS - CHECKS.get(target.name, set())
+    assert {name.split(".")[1] for name in others} <= LEFT_TO_ATEN.get(rows[0].op, set())
     assert not target.host_syncs() or any(row.syncs for row in rows)
     # Padding would take a dim of B beside one of S or N.
     padded = {(len(form.sizes), width) for width in (max(form.sizes), form.total)}

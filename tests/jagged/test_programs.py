@@ -127,6 +127,10 @@ def run_steps(names, x, t):
     return x
 
 
+def run_on_copy(names, x, t):
+    return run_steps(names, x * 1, t)
+
+
 def leaves_for(form):
     torch.manual_seed(0)
     shapes = {"w": (WIDTH, WIDTH), "gain": (WIDTH,), "matrices": (len(form.sizes), WIDTH, WIDTH)}
@@ -211,7 +215,10 @@ def test_eager():
 
 @pytest.mark.parametrize(
     "backend, numbers",
-    [("aot_eager", count(6)), pytest.param("inductor", range(100, 108), marks=pytest.mark.full)],
+    [
+        ("aot_eager", count(6)),
+        pytest.param("inductor", [100 + number for number in count(8)], marks=pytest.mark.full),
+    ],
     ids=["traced", "compiled"],
 )
 def test_each_graph_serves_other_offsets_too(backend, numbers):
@@ -224,9 +231,17 @@ def test_each_graph_serves_other_offsets_too(backend, numbers):
         torch._dynamo.reset()
         regions = []
         for is_eager, group in itertools.groupby(names, EAGER_ONLY.__contains__):
-            region = functools.partial(run_steps, list(group))
+            # Inductor may save an input that the graph then overwrites, and autograd raises. So it does for dense ones.
+            steps = run_on_copy if backend == "inductor" else run_steps
+            region = functools.partial(run_steps if is_eager else steps, list(group))
             regions.append(region if is_eager else torch.compile(region, fullgraph=True, backend=backend))
         for form, want in zip(forms, wanted):
             assert_all_match(on_njts(regions, form)[0], want, f"{names} on {form}")
         ran += 1
     assert ran
+
+
+def test_a_compiled_training_graph_writes_to_its_input():
+    names, form = ["relu_", "linear"], Form((2, 0, 5), (WIDTH,), holes=True, margins=True)
+    region = torch.compile(functools.partial(run_steps, names), fullgraph=True)
+    assert_all_match(on_njts([region], form)[0], by_loop(names, form), str(names))

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 
 from ..._kernels.launch import Buffer, Kernel, Output
@@ -143,4 +144,4 @@ class Problem(NamedTuple):
 
 
 def _at_most(size: Any, most: int) -> Size:
-    return size if (number := known(size)) is None else min(number, most)
+    return sympy.Min(size, most) if (number := known(size)) is None else min(number, most)

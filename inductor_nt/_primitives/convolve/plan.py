@@ -46,7 +46,8 @@ def _triton_constants(sequences: Sequences, values: Operand, taps: Taps) -> dict
     while unroll > 1 and (len(taps.reach(unroll)) > 64 or unroll * taps.count > 512):
         unroll //= 2
     wide = str(accumulator(values.dtype)).replace("torch", "tl")
-    return {"ROWS": rows, "COLUMNS": columns, "UNROLL": unroll, "WARPS": 1, "ACC_TYPE": wide}
+    sizes = {"ROWS": rows, "COLUMNS": columns, "UNROLL": unroll, "HEIGHT": 64 * rows}
+    return {**sizes, "WARPS": 1, "ACC_TYPE": wide}
 
 
 def _convolve(
@@ -63,7 +64,7 @@ def _convolve(
         constants = _triton_constants(sequences, values, taps)
     else:
         constants = dict.fromkeys(("COLUMNS", "THREADS"), block(values.typical[1], 1, 64))
-    height = 64 * constants.get("ROWS", 1)
+    height = constants.pop("HEIGHT", 64)
     if "weight" in other:
         chunks, result = (
             ceil_div(sequences.total, height),

@@ -15,7 +15,14 @@ class OutOfRange(IndexError, RuntimeError):
     """Dense ops raise the first, and version 0.1.0 raised the second."""
 
 
-_ERRORS = {"IndexError": OutOfRange, "RuntimeError": RuntimeError, "ValueError": ValueError}
+# A RuntimeError that names no sequence. Compiled for the CPU, it then needs no call into Python.
+UNNAMED = "unnamed"
+_ERRORS = {
+    "IndexError": OutOfRange,
+    "RuntimeError": RuntimeError,
+    "ValueError": ValueError,
+    UNNAMED: RuntimeError,
+}
 
 
 def _lengths_fake(offsets: Tensor, lengths: Tensor | None, total: int) -> Tensor:
@@ -48,7 +55,7 @@ def _require_fake(
 
 
 def _require(numbers: Tensor, holds: Tensor, sequences: Tensor | None, error: str, message: str) -> Tensor:
-    if not holds.is_cpu:
+    if not holds.is_cpu or error == UNNAMED:
         torch._assert_async(holds.all(), message)
         return torch.where(holds, numbers, 0).contiguous()
     if not holds.all():

@@ -98,14 +98,16 @@ def triton_blocks(sequences: Sequences, values: Operand, *folds: Fold) -> Blocks
     """
     width, is_light = typical_width(values), all(len(fold.parts) == 1 for fold in folds)
     # A state of several parts is costly to fold across the rows of its block.
-    warps = 2 if not is_light and width >= 64 else 4
+    warps = 4 if is_light or width < 64 else 2 if len(folds) == 1 else 1
     columns = block(width, 1, 64)
     rows = min(256 * warps // columns, 256)
     # Wide rows give enough programs without cutting sequences finely.
     tile = max(512 if width >= 512 else 256, 8 * rows)
     # Loading ahead puts the count of a moments fold into a layout of its own, which doubles the work.
-    loads_ahead = all(fold.text in ("plain", "position") for fold in folds)
-    unroll, stages = (2, 3) if loads_ahead and columns >= 16 and sequences.mean_length >= 64 else (4, 1)
+    texts, is_long = {fold.text for fold in folds}, columns >= 16 and sequences.mean_length >= 64
+    unroll, stages = (2, 3) if is_long and texts == {"plain"} else (4, 1)
+    if is_long and texts == {"position"}:
+        unroll = 8
     if columns == 1:  # So little data that the longest tile sets the time. One pass takes all of it.
         unroll = tile // rows
     return {
