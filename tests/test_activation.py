@@ -167,7 +167,13 @@ with warnings.catch_warnings(record=True) as caught:
     import inductor_nt
 print(json.dumps([[str(w.message).split(" stays")[0] for w in caught if "inductor_nt" in str(w.message)], is_active()]))
 """
-    assert run(program)[0] == [["inductor_nt: removal of padding"], [True, True]]
+    passes = [
+        "fused attention masks",
+        "removal of padding",
+        "jagged ops on plain tensors",
+        "errors for a ragged size in a graph",
+    ]
+    assert run(program)[0] == [[f"inductor_nt: {name}" for name in passes], [True, True]]
 
 
 @pytest.mark.full

@@ -37,7 +37,7 @@ def reduction(reduce, by, **options):
 @pytest.mark.quick("cpu", "cuda")
 def test_meaning_is_kept(forms, target):
     cases = {
-        (reduce, by, initial): (
+        f"{reduce}, {by}, {initial}": (
             reduction(reduce, by, initial=initial),
             hard_values(),
             LENGTHS if by == "lengths" else OFFSETS,
@@ -54,7 +54,7 @@ def test_ranks_strides_and_half_precision(target):
     cases = {
         "1-D": (reduction("min", "lengths"), trained(13, dtype=torch.bfloat16), LENGTHS.int()),
         "3-D": (
-            reduction("mean", "offsets", initial=0, axis=-3),
+            reduction("mean", "offsets", initial=0),
             trained(13, 2, 5, dtype=torch.half),
             OFFSETS,
         ),

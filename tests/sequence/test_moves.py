@@ -147,6 +147,12 @@ def test_every_case_compiled(cases, target):
     assert_generated(target)
 
 
+@pytest.mark.targets("cuda")
+def test_two_moves_by_equal_lengths_train_in_one_graph(target):
+    cases = {name: CASES[name] for name in ("cat", "cat of batches")}
+    assert check(cases, HOLES, torch.float32, target.device, target.compile)
+
+
 def test_a_given_total_spares_the_sync(target):
     values, offsets = (
         torch.arange(9.0, device=target.device),

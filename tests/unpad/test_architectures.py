@@ -73,11 +73,10 @@ def inputs_for(name, side):
 def test_no_wrong_result(name):
     torch._dynamo.reset()
     try:
-        model = tiny(name)
-        model(**inputs_for(name, "right")).loss.backward()
+        tiny(name)(**inputs_for(name, "right")).loss.backward()
     except Exception as error:
         pytest.skip(f"the padded model does not run from a tiny config: {error!r:.100}")
-    pair, outcomes = Pair(model), []
+    pair, outcomes = Pair(tiny(name)), []
     for side in ("right", "left"):
         inputs = inputs_for(name, side)
         outcomes.append(pair.check((), inputs, zoo.real(inputs["attention_mask"])))

@@ -1,0 +1,54 @@
+"""Sizes that are read from the device, in a training graph that has our operators.
+
+Two moves by equal lengths read the same total, and each read binds a symbol of its own. The partitioner merges the
+reads, but leaves the second symbol in the shapes of what it saves.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from inductor_nt._plugin.changes import wrap
+from inductor_nt._plugin.patches import Patch
+
+_READ = torch.ops.aten._local_scalar_dense.default
+
+
+def _with_merged_symbols(stock: Callable[..., Graph], graph: Graph, *args: Any, **kwargs: Any) -> Graph:
+    reads = graph.find_nodes(op="call_function", target=_READ)
+    if len(reads) < 2 or not any(getattr(x.target, "namespace", None) == "inductor_nt" for x in graph.nodes):
+        return stock(graph, *args, **kwargs)
+    # The pass returns a copy of the graph. An extra last output says what each read has become.
+    output = graph.output_node()
+    results: Any = output.args
+    output.args = (*results, reads)
+    merged = stock(graph, *args, **kwargs)
+    *kept, survivors = merged.output_node().args
+    output.args, merged.output_node().args = results, tuple(kept)
+    for read, survivor in zip(reads, survivors):  # type: ignore[arg-type]
+        _rename(read, survivor)
+    return merged
+
+
+def _rename(old: Node, new: Any) -> None:
+    before, after = old.meta["val"], new.meta["val"]
+    symbols = [x.node.expr for x in (before, after) if isinstance(x, torch.SymInt)]
+    if len({x for x in symbols if x.is_Symbol and free_unbacked_symbols(x)}) == 2:
+        before.node.shape_env._rename_unbacked_to(*symbols)
+
+
+FEATURES = {
+    "equal sizes that depend on the data": [
+        Patch(
+            "torch._functorch.partitioners.fx_graph_cse",
+            wrap(_with_merged_symbols),
+            "Merging two reads of a size leaves the backward graph with a symbol that nothing binds.",
+            reads=["torch.fx.experimental.symbolic_shapes.ShapeEnv: _rename_unbacked_to"],
+        )
+    ]
+}
