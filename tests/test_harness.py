@@ -98,10 +98,10 @@ def test_records_fallbacks_allocations_and_syncs(target):
         return x.new_ones(product.gt(-1e9).sum().item()), product
 
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
-        target.compile(fn)(torch.randn(6, 40, device=target.device))
+        target.compile(fn)(torch.randn(8, 40, device=target.device))  # Sizes that Inductor never pads.
     assert target.fallbacks() == ["aten.mm"]
     assert len(target.host_syncs()) == 1
-    assert {(6, 6), (36,)} <= {allocation.shape for allocation in target.allocations()}
+    assert {(8, 8), (64,)} <= {allocation.shape for allocation in target.allocations()}
 
 
 @pytest.fixture

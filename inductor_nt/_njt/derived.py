@@ -47,7 +47,8 @@ def origin(x: Any) -> Hashable:
     guard on which inputs are the same tensor.
     """
     tensors = [mb_unwrap_functional_tensor(t) for t in (x._offsets, x._lengths) if t is not None]
-    return tuple(_RECIPES.get(tensor) or WeakIdRef(tensor) for tensor in tensors)
+    # The flag comes first, because a WeakIdRef raises when it is compared with anything else.
+    return tuple((tensor in _RECIPES, _RECIPES.get(tensor) or WeakIdRef(tensor)) for tensor in tensors)
 
 
 def _number(x: Any) -> tuple[int, ...]:

@@ -53,7 +53,7 @@ def _state(tensor: Any) -> Hashable:
     if isinstance(inner, FakeTensor):
         mode = get_proxy_mode()
         version = 0 if tensor.is_inference() else tensor._version
-        return WeakIdRef(inner), version, inner.fake_mode.epoch, mode and WeakIdRef(mode)
+        return WeakIdRef(inner), version, inner.fake_mode.epoch, mode is None, mode and WeakIdRef(mode)
     return object() if tensor.is_inference() else (WeakIdRef(tensor), tensor._version)
 
 
@@ -83,6 +83,9 @@ def _layout(like: Any, x: Jagged, change: Change, sizes: Tensor, enough: int | N
     if key in table and table[key].state == _state(table[key].sequences.offsets):
         return table[key].sequences
     target = lay_out(sizes, None, enough)
+    if enough is None and isinstance(target.total, torch.SymInt) and get_proxy_mode() is None:
+        # The op may go on to another layout, and then Dynamo does not find this size among its results.
+        target.total.node.shape_env.ignorable_fresh_unbacked_symbols.append(target.total.node.expr)
     table[key] = _Remembered(target, _state(target.offsets))
     name_offsets(target.offsets, like, *change.recipe, is_settled=change.data is None)
     if enough is not None and change.recipe[0] == "add":

@@ -22,7 +22,7 @@ def test_it_learns_compiles_once_and_takes_less_memory(device, monkeypatch, caps
     torch._dynamo.reset()
     arguments = [
         "--steps",
-        "100",
+        "200",
         "--longest",
         "128",
         "--width",

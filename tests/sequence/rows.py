@@ -54,7 +54,7 @@ def assigned(index, value, op=None):
 
 def weights(t, *shape):
     ramp = torch.arange(torch.Size(shape).numel(), device=t.gain.device).view(shape)
-    return (ramp * 0.7).sin().to(t.gain.dtype) * t.gain[0] / 2
+    return ((ramp * 7 % 17 - 8) / 8).to(t.gain.dtype) * t.gain[0] / 2
 
 
 def along_time(layer, when_empty=None):

@@ -71,7 +71,7 @@ SCANS = {
 
 def weights(rows, *shape):
     ramp = torch.arange(torch.Size(shape).numel(), device=rows.device).view(shape)
-    return ((ramp * 0.7).sin() / 2).to(rows.dtype)
+    return ((ramp * 7 % 17 - 8) / 16).to(rows.dtype)  # The same bits on every device.
 
 
 def convolution(channels, groups, taps, stride=1, padding=0, dilation=1, least=0):
