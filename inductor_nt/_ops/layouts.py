@@ -46,7 +46,9 @@ def group_by(values: Tensor, ids: Tensor, batch: int | None = None) -> tuple[Ten
 def _checked_batch(ids: Tensor, batch: int | None) -> int:
     check_indices("ids", ids, ids.device)
     if batch is None:
-        batch = read_size(torch.cat([ids + 1, ids.new_zeros(1)]).amax())
+        # Only where it must: Inductor unrolls a short reduction of a `cat` into loads past the end.
+        some = ids if is_known(ids.shape[0] > 0) else torch.cat([ids, ids.new_full((1,), -1)])
+        batch = read_size((some.amax() + 1).clamp(min=0))
     elif is_known(batch < 0):
         raise ValueError(f"inductor_nt: expected batch of 0 or more, but got {batch}")
     else:

@@ -15,7 +15,7 @@ from .. import _primitives
 from .._layout.dtypes import accumulator, autocast_operand, extreme
 from .._layout.sequences import Sequences, along_rows
 from .folds import argmax, mean
-from .moves import Places, Source, Total, lay_out, lookup, require
+from .moves import Places, Source, Total, is_known, lay_out, lookup, require
 from .selection import gather_elements
 
 Padding = int | tuple[int, int] | str
@@ -150,7 +150,10 @@ def conv1d(
     else:
         grouped = covered.unflatten(2, (groups, per_group)).permute(2, 0, 1, 3).flatten(2)
         matrices = weight.unflatten(0, (groups, channels // groups)).permute(0, 3, 2, 1).flatten(1, 2)
-        result = torch.bmm(grouped, matrices).transpose(0, 1).flatten(1) + bias
+        count = grouped.shape[1]
+        if not is_known(count > 1):  # On the CPU, Inductor asks whether there is just one row.
+            grouped = F.pad(grouped, (0, 0, 0, 2))
+        result = torch.bmm(grouped, matrices).narrow(1, 0, count).transpose(0, 1).flatten(1) + bias
     return result.masked_fill(along_rows(places.ids < 0, result), 0), target.offsets
 
 

@@ -24,6 +24,7 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 from inductor_nt._kernels.launch import Kernel
 from inductor_nt._kernels.text import template
 from inductor_nt._layout.checks import BAD_OFFSETS
+from inductor_nt._layout.dtypes import accumulator
 
 from ..ir.builder import Box, Size, Value
 from ..ir.held import read_through
@@ -80,6 +81,9 @@ class _Kernel(TritonTemplateKernel):
     def __init__(self, node: Box, programs: Size, constants: dict[str, Any]) -> None:
         self._constants = constants
         defines = "".join(f"{name}: tl.constexpr = {value}\n" for name, value in constants.items())
+        dtype = node.get_dtype()
+        # Consumers are handed the result in this type, whatever the kernel accumulates in.
+        handed = triton_type(accumulator(dtype) if dtype.is_floating_point else dtype)
         super().__init__(
             kernel_name=str(Placeholder.KERNEL_NAME),
             input_nodes=(),
@@ -88,9 +92,9 @@ class _Kernel(TritonTemplateKernel):
             num_stages=constants.get("STAGES", 1),
             num_warps=constants["WARPS"],
             grid_fn=_grid,
-            meta=constants,
+            meta={**constants, "ACC_TYPE": handed},
             call_sizes=[programs],
-            epilogue_fn=lambda result: V.ops.to_dtype(result, node.get_dtype(), src_dtype=result.dtype),
+            epilogue_fn=lambda result: V.ops.to_dtype(result, dtype, src_dtype=result.dtype),
         )
 
     @property

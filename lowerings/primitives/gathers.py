@@ -88,7 +88,8 @@ def gather_rows(values: Box, rows: Box, distinct: bool) -> Box:
         values.realize_hint()  # Or it would be computed again for every repeat.
     number, load, dtype = rows.make_loader(), values.make_loader(), values.get_dtype()
     # Inductor's C++ takes a constant under a mask for a vector from then on. With nothing to load, none is needed.
-    is_computed = not values.get_read_names() and dtype not in FLOAT8
+    # The loader is asked, because a buffer names what it was computed from, and not itself.
+    is_computed = not pointwise(values, values.get_size(), load).get_read_names() and dtype not in FLOAT8
 
     def body(index: Index) -> Value:
         row = ops.to_dtype(number(index[:rank]), torch.int64)

@@ -52,6 +52,19 @@ def test_a_single_sequence(target):
 
 
 @pytest.mark.quick("cuda")
+def test_a_fused_consumer_is_handed_whole_numbers(target):
+    values = torch.tensor([1.0, 5, 2, 0, 3, 9, 4], device=target.device)
+    offsets = torch.tensor([0, 3, 7], device=target.device)
+
+    def folds(values, offsets):
+        peaks = values[ops.argmax(values, offsets) + offsets[:-1]]
+        return peaks, ops.argmin(values, offsets) + (2**40 + 1), ~ops.amax(values > 5, offsets)
+
+    found = target.compile(folds)(values, offsets)
+    assert [x.tolist() for x in found] == [[5, 9], [2**40 + 1] * 2, [True, False]]
+
+
+@pytest.mark.quick("cuda")
 def test_a_result_of_one_element_with_a_fused_consumer(target):
     values, offsets = torch.arange(9.0, device=target.device), torch.tensor([2, 7], device=target.device)
 

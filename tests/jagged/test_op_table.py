@@ -182,7 +182,7 @@ def test_compiled(rows, target):
     form = Form(sizes=(3, 0, 23, 1, 5, 2, 2), holes=True, margins=True)
     assert check_rows(rows, form, torch.float32, target.device, target.compile)
     others = set(target.fallbacks()) - DENSE_OPS - CHECKS.get(target.name, set())
-    if any(row.op in "einsum" for row in rows):  # The dense op on the values is made of these.
+    if any(row.op == "einsum" for row in rows):  # The dense op on the values is made of these.
         others -= {"aten.bmm"}
     assert {name.split(".")[1] for name in others} <= LEFT_TO_ATEN.get(rows[0].op, set())
     assert not target.host_syncs() or any(row.syncs for row in rows)
