@@ -12,6 +12,7 @@ from torch._inductor.codegen.mps import MetalKernel
 from torch._inductor.compile_fx import compile_fx_inner
 from torch._inductor.graph import GraphLowering
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._pytree import tree_map_only
 
@@ -80,7 +81,8 @@ def _move(gm, inputs, mode, device, has_floats):
         storage = tensor.untyped_storage()
         with unset_fake_temporarily(), mode.shape_env.suppress_guards():
             meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-            if storage._cdata in storages or tensor.storage_offset() != 0 or tensor._base is not None:
+            at_start = statically_known_true(tensor.storage_offset() == 0)
+            if storage._cdata in storages or not at_start or tensor._base is not None:
                 with torch._dispatch.python.enable_python_dispatcher():
                     meta.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
             storages[storage._cdata] = storage
