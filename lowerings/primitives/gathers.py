@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 import torch
-from torch._inductor import lowering
+from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V, ops
 
 from inductor_nt import _primitives
@@ -36,6 +36,18 @@ def row_ids(offsets: Box, lengths: Box | None, total: Size) -> Box:
     return cast(GraphSequences(offsets, lengths, total).row_ids(), torch.int64)
 
 
+def _needs_no_mask(source: Box) -> bool:
+    """Whether row 0 may be read in place of none. On the CPU a masked load takes longer than a plain one."""
+    return (
+        source.get_device().type == "cpu"
+        and source.get_dtype() in (torch.float32, torch.float64)
+        and ir.is_storage_and_layout(source)
+        and typical(math.prod(source.get_size()[1:])) > 1
+        and V.graph.sizevars.statically_known_gt(source.get_size()[0], 0)
+        and not V.graph.aot_mode  # A package may be called with no rows, whatever its symbols say.
+    )
+
+
 def broadcast(dense: Box, offsets: Box, lengths: Box | None, total: Size) -> Box:
     batch, *trailing = dense.get_size()
     size = [total, *trailing]
@@ -43,10 +55,13 @@ def broadcast(dense: Box, offsets: Box, lengths: Box | None, total: Size) -> Box
         return full(dense, size, 0)
     dense.realize_hint()  # Or it would be computed again for every row.
     locate, load = GraphSequences(offsets, lengths, total).locator(), dense.make_loader()
+    is_unmasked = _needs_no_mask(dense)
 
     def body(index: Index) -> Value:
         row, *rest = index
         inside, sequence = locate(row)
+        if is_unmasked:
+            return ops.where(inside, load([sequence, *rest]), scalar(0, dense.get_dtype()))
         return load_if(inside, lambda: load([sequence, *rest]), 0, dense.get_dtype())
 
     return pointwise(dense, size, body)
@@ -90,11 +105,13 @@ def gather_rows(values: Box, rows: Box, distinct: bool) -> Box:
     # Inductor's C++ takes a constant under a mask for a vector from then on. With nothing to load, none is needed.
     # The loader is asked, because a buffer names what it was computed from, and not itself.
     is_computed = not pointwise(values, values.get_size(), load).get_read_names() and dtype not in FLOAT8
+    is_unmasked = _needs_no_mask(values)
 
     def body(index: Index) -> Value:
         row = ops.to_dtype(number(index[:rank]), torch.int64)
-        found, at = ops.logical_and(ops.ge(row, scalar(0)), ops.lt(row, scalar(total))), as_index(row, total)
-        if is_computed:
+        found = ops.logical_and(ops.ge(row, scalar(0)), ops.lt(row, scalar(total)))
+        at = as_index(ops.where(found, row, scalar(0)) if is_unmasked else row, total)
+        if is_computed or is_unmasked:
             return ops.where(found, load([at, *index[rank:]]), scalar(0, dtype))
         return load_if(found, lambda: load([at, *index[rank:]]), 0, dtype)
 
