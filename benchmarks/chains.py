@@ -107,7 +107,9 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
 
 def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
     with patch.dict(os.environ, ops.environment(device)):
-        records = processes.run(_prepare, chosen, device, 2 * workers)
+        records = processes.run(
+            _prepare, chosen, device, 2 * workers, rounds=3 if device.type == "cpu" else 1
+        )
     bandwidth = copy_bandwidth(device)
     for forward in (record["forward"] for record in records if "bytes" in record["forward"]):
         forward["floor_us"] = round(forward.pop("bytes") / bandwidth, 1)

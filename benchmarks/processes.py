@@ -34,6 +34,11 @@ def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
 
 
+def _wall_time(record: Record) -> float:
+    """Its own, and those of its passes."""
+    return record.get("wall_us", 0) + sum(_wall_time(x) for x in record.values() if isinstance(x, dict))
+
+
 def _work(
     prepare: Prepare,
     jobs: Sequence[Job],
@@ -61,9 +66,7 @@ def _work(
                 torch.cuda.empty_cache()
             print(f"timed {len(jobs)} more", file=sys.stderr, flush=True)
         ready.wait()  # Also because leaving takes a core for a while.
-    results.put(
-        {job: min(tries, key=lambda record: record.get("wall_us", 0)) for job, tries in records.items()}
-    )
+    results.put({job: min(tries, key=_wall_time) for job, tries in records.items()})
 
 
 def run_shares(

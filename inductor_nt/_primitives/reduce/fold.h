@@ -55,6 +55,15 @@ struct Fold {
     if constexpr (std::is_same_v<V, T>) return *from; else return V::loadu(from);
   }
 
+  // Asks for the vector `ahead` elements on, which the next block reads. Arithmetic then overlaps the wait for it.
+  template <class V>
+  static void prefetch(const T* from, int64_t ahead) {
+#if defined(__GNUC__)
+    for (size_t at = 0; at < sizeof(V) && sizeof(V) >= 64; at += 64)
+      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(from) + ahead * sizeof(T) + at));
+#endif
+  }
+
   template <class V>
   static void store(V value, T* to) {
     if constexpr (std::is_same_v<V, T>) *to = value; else value.store(to);

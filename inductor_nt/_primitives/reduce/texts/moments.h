@@ -19,6 +19,7 @@ struct Moments {
       for (int64_t at = column; at < count * width; at += width) sum = sum + (Op::template load<V>(rows + at) - origin);
       const V mean = sum * V(T(1) / T(count));
       for (int64_t at = column; at < count * width; at += width) {
+        Op::template prefetch<V>(rows + at, count * width);
         const V step = Op::template load<V>(rows + at) - origin - mean;
         squares = squares + step * step;
       }

@@ -23,6 +23,7 @@ struct Position {
       using V = decltype(kind);
       V peak = Op::template load<V>(rows + column), place(T(0));
       for (int64_t row = 1; row < count; row++) {
+        Op::template prefetch<V>(rows + row * width + column, count * width);
         const V x = Op::template load<V>(rows + row * width + column);
         if constexpr (std::is_same_v<V, T>) {
           if (beats(x, peak)) peak = x, place = T(row);
