@@ -149,8 +149,7 @@ def table(records: Sequence[Record]) -> str:
         lines.append(list(row))
         for passes in ("forward", "both"):
             timed = [entries.get(who, {}).get(passes) for who in _CONTENDERS]
-            ours, *theirs = map(time_of, timed)
-            best = min(filter(None, theirs), default=None)
-            lines[-1] += [*map(cell, timed), f"{ours / best:.2f}" if ours and best else ""]
-    columns = [f"{x}, {who}" for x in ("Forward", "Both passes") for who in (*_CONTENDERS, "ours / best")]
+            ours, stock, _ = map(time_of, timed)
+            lines[-1] += [*map(cell, timed), f"{ours / stock:.2f}" if ours and stock else ""]
+    columns = [f"{x}, {who}" for x in ("Forward", "Both passes") for who in (*_CONTENDERS, "ours / stock")]
     return "In µs:\n\n" + markdown(["Workload", "Op", *columns], lines, labels=2)
