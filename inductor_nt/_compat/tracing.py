@@ -37,6 +37,25 @@ def _without_local_sizes(stock: Callable[..., Any], env: Any, *args: Any, **kwar
     return stock(env, *args, **kwargs)
 
 
+def _with_batch_sizes(
+    stock: Callable[..., Any], env: Any, inputs: Any, sources: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Lists the batch size of an NJT as an input of its own, where a guard names it."""
+    from torch._dynamo.source import TensorProperty, TensorPropertySource  # Dynamo imports AOTAutograd.
+
+    added = [
+        (size, TensorPropertySource(source, TensorProperty.SIZE, 0))
+        for x, source in zip(inputs, sources)
+        if isinstance(x, NestedTensor)
+        and isinstance(size := x.size(0), torch.SymInt)
+        and any(size.node.expr in env.replace(guard.expr).free_symbols for guard in env.guards)
+    ]
+    if added and kwargs.get("input_contexts") is not None:
+        inputs, sources = [*inputs, *(x for x, _ in added)], [*sources, *(source for _, source in added)]
+        kwargs["input_contexts"] = [*kwargs["input_contexts"], *[None] * len(added)]
+    return stock(env, inputs, sources, *args, **kwargs)
+
+
 def _keep_holes(stock: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(tensor, NestedTensor) and tensor._lengths is not None:
         return schemas.MemoryFormatMeta(memory_format=torch.preserve_format)
@@ -121,6 +140,17 @@ FEATURES = {
                 f"{_SHAPE_ENV}: backed_var_to_val var_to_sources guards",
                 "torch._guards.Source: is_ephemeral",
                 "torch._guards.ShapeGuard: expr",
+            ],
+        )
+    ],
+    "guards on the batch size of an NJT": [
+        Patch(
+            f"{_SHAPE_ENV}.produce_guards_verbose",
+            wrap(_with_batch_sizes),
+            "Dynamo lists only the size of the offsets, and crashes on a guard that names B.",
+            reads=[
+                f"{_SHAPE_ENV}: guards replace",
+                "torch._dynamo.source: TensorProperty TensorPropertySource",
             ],
         )
     ],

@@ -18,7 +18,6 @@ from torch._C import DisableTorchFunctionSubclass, DispatchKey, DispatchKeySet
 from torch._C._autograd import CreationMeta, _get_creation_meta, _set_creation_meta
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import maybe_enable_thunkify
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nested._internal import nested_tensor
 from torch.nested._internal.nested_int import NestedIntNode
 from torch.nested._internal.nested_tensor import NestedTensor, _nt_view_dummy
@@ -53,7 +52,7 @@ class Frame(NamedTuple):
             x = _allocate(values, self)
             x.__init__(values, self.offsets, lengths=self.lengths, _metadata_cache=cache)
             return x
-        if self.ragged_dim != 1 and statically_known_true(values.numel() == 0):
+        if self.ragged_dim != 1 and any(type(size) is int and size == 0 for size in values.shape):
             values = values.view(values.shape)  # AOTAutograd does so too, and fails if the strides change.
         with maybe_enable_thunkify():  # A ragged size that the graph made has no proxy to multiply.
             return NestedTensor(

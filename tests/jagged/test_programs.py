@@ -245,3 +245,12 @@ def test_a_compiled_training_graph_writes_to_its_input():
     names, form = ["relu_", "linear"], Form((2, 0, 5), (WIDTH,), holes=True, margins=True)
     region = torch.compile(functools.partial(run_steps, names), fullgraph=True)
     assert_all_match(on_njts([region], form)[0], by_loop(names, form), str(names))
+
+
+def test_a_branch_on_a_symbolic_batch_size():
+    torch._dynamo.reset()
+    options = {"backend": "aot_eager", "fullgraph": True, "dynamic": True}
+    compiled = torch.compile(lambda x: x * 2 if x.size(0) % 2 else x * 3, **options)
+    for batch, factor in [(5, 2), (7, 2), (4, 3), (9, 2)]:
+        x = torch.nested.nested_tensor([torch.ones(3, 11)] * batch, layout=torch.jagged)
+        assert compiled(x).values().unique().tolist() == [factor]

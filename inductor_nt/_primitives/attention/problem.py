@@ -7,7 +7,6 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import sympy
 import torch
 
 from ..._kernels.launch import Buffer, Kernel, Output
@@ -144,4 +143,8 @@ class Problem(NamedTuple):
 
 
 def _at_most(size: Any, most: int) -> Size:
-    return sympy.Min(size, most) if (number := known(size)) is None else min(number, most)
+    if (number := known(size)) is not None:
+        return min(number, most)
+    import sympy  # Slow to import, and eager mode has no use for it.
+
+    return sympy.Min(size, most)
