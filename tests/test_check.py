@@ -34,7 +34,8 @@ def test_case_compiled(name, target):
     if BY_NAME[name].unpads and target.emulated:
         pytest.skip("unpad compiles for the device of its tensors")
     compare.compiled(BY_NAME[name], target.device, target.compile)
-    assert all(re.search("sort|require|cumsum.default", op) for op in target.fallbacks())
+    dense = "sort|require|cumsum.default|scatter_reduce"  # Stock leaves a threaded CPU scatter to ATen.
+    assert [op for op in target.fallbacks() if not re.search(dense, op)] == []
 
 
 @pytest.fixture
