@@ -80,6 +80,9 @@ def _compiled_launches(found: list[Spec]) -> contextlib.AbstractContextManager[A
         def __init__(self, function: JITFunction, device: str, **launch: Any) -> None:
             super().__init__(function, "xpu", **launch)  # For which the harness builds nothing itself.
 
+        def _check_for_xpu(self) -> None:
+            """The device's own compiler is the judge."""
+
         def run(self, *args: Any, **kwargs: Any) -> None:
             meta = self.launch["triton_meta"]
             # Inductor tunes the blocks of its own kernels on the device. These are of a usual size.

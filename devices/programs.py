@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from inductor_nt import ops
 from inductor_nt._check.batch import SMALL, Case
 from inductor_nt._check.cases import cases
 from inductor_nt._kernels.limits import KB, LIMITS
 
 # These have kernels that only eager mode launches.
-_EAGER = ("pad floats", "diff")
+_EAGER = ("pad floats", "diff", "softmax")
 
 
 class Program(NamedTuple):
@@ -23,6 +25,11 @@ class Program(NamedTuple):
     @property
     def is_narrow_half(self) -> bool:
         return self.case.batch.dtype.itemsize == 2 and self.case.batch.width <= 128
+
+
+def _unproven_index(offsets: Tensor, query: Tensor, key: Tensor, value: Tensor, table: Tensor) -> Tensor:
+    """A mod whose index has no known bounds, so that a kernel of its own reports it."""
+    return ops.attention(query, key, value, offsets, score_mod=lambda score, b, h, i, j: score + table[i - j])
 
 
 def programs(device: str) -> Iterator[Program]:
@@ -45,3 +52,5 @@ def programs(device: str) -> Iterator[Program]:
             yield Program(f"{name}, {width} x {str(dtype).removeprefix('torch.')}", sized)
         if name in _EAGER:
             yield Program(f"{name}, eager", case, eager=True)
+        if name == "window attention, learned bias":
+            yield Program("attention, checked index", case._replace(program=_unproven_index))
