@@ -78,10 +78,8 @@ def _spec(
 def _compiled_launches(found: list[Spec]) -> contextlib.AbstractContextManager[Any]:
     class Recorder(triton_kernel.Kernel):
         def __init__(self, function: JITFunction, device: str, **launch: Any) -> None:
-            super().__init__(function, "xpu", **launch)  # For which the harness builds nothing itself.
-
-        def _check_for_xpu(self) -> None:
-            """The device's own compiler is the judge."""
+            # Told "cuda", the harness would build the kernel for sm_90 itself.
+            super().__init__(function, None if device == "cuda" else device, **launch)
 
         def run(self, *args: Any, **kwargs: Any) -> None:
             meta = self.launch["triton_meta"]

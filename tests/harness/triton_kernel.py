@@ -61,7 +61,7 @@ class Kernel:
             settings = repr((launch["triton_meta"], self.config, self.options))
             key = cache.digest(function.cache_key, settings, triton.__version__)
             cache.built(f"sm90/{key}.{'typed' if cache.QUICK else 'ptx'}", self._compile_for_sm90)
-        else:
+        elif device is not None:
             self._check_for_xpu()
 
     def _check_for_xpu(self):
