@@ -8,6 +8,7 @@ FILES = {
     "flops": "torch.utils.flop_counter",
     "fbgemm": "fbgemm_gpu",
     "ddp": "torch._dynamo.backends.distributed",
+    "loggers": "inductor_nt._unpad.call",
     "export": "torch.export._trace",
     "tracing": "torch._functorch.aot_autograd",
 }

@@ -1,9 +1,11 @@
 """Graph breaks: whatever runs after one may read the padded positions of a packed graph's result."""
 
+import logging
+
 import pytest
 import torch
 
-from .oracle import Pair, cases
+from .oracle import Pair, cases, make_mask
 from .test_rules import Model, run, written_out
 
 eagerly = torch.compiler.disable
@@ -84,3 +86,22 @@ def test_a_custom_gradient_is_kept():
             return -grad.flip(1)
 
     assert "autograd.Function" in run(lambda m, h, mask: Reversed.apply(h), "right").reasons[0]
+
+
+LOGGER = logging.getLogger(__name__)
+
+
+class Logs(torch.nn.Linear):
+    def forward(self, x, attention_mask):
+        y = super().forward(x)
+        LOGGER.warning("%d features", self.out_features)
+        return y[:, 0]
+
+
+def test_a_logger_breaks_no_graph_and_logs_in_every_call(caplog):
+    pair, inputs = Pair(Logs(4, 3), fullgraph=True), (torch.randn(5, 11, 4), make_mask("left"))
+    for _ in range(2):
+        assert pair.check(inputs, {}, lambda y: y) == (1, [])
+    assert caplog.messages == ["3 features"] * 4  # The padded model logs too.
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="Logger"):
+        torch.compile(pair.padded, backend="eager", fullgraph=True)(*inputs)

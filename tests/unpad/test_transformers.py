@@ -36,8 +36,6 @@ def test_free_of_padding(case):
     pair = Pair(zoo.build(family, head))
     assert check(pair, "right", head) == (1, [])
     share, reasons = check(pair, "left", head)
-    if case == ("gpt2", "ForCausalLM") and "padded positions are read after a graph break" in reasons:
-        pytest.xfail("right, but padded: GPT-2 logs a warning before its loss, which breaks the graph")
     # Under an additive mask, the padded position that predicts the first token attends to all the others.
     is_additive = pair.padded.config._attn_implementation == "eager"
     assert (share, reasons) == (1, []) or (head == "ForCausalLM" and is_additive and reasons)
