@@ -26,7 +26,7 @@ def _log_later(stock: Callable[..., Any], logger: Any, tx: Any, name: str, args:
     if is_plain and name.startswith(_MESSAGES) and logger.source is not None and Call.current().keeps:
         method = DebuggingVariable(getattr(logger.value, name), source=AttrSource(logger.source, name))
         if method.can_reorder_logs(method.value, args, kwargs):
-            return method.call_function(tx, args, kwargs)
+            return method.call_function(tx.output.root_tx, args, kwargs)  # Only the root's calls are made.
     return stock(logger, tx, name, args, kwargs)
 
 

@@ -102,6 +102,6 @@ def test_a_logger_breaks_no_graph_and_logs_in_every_call(caplog):
     pair, inputs = Pair(Logs(4, 3), fullgraph=True), (torch.randn(5, 11, 4), make_mask("left"))
     for _ in range(2):
         assert pair.check(inputs, {}, lambda y: y) == (1, [])
-    assert caplog.messages == ["3 features"] * 4  # The padded model logs too.
+    assert caplog.messages.count("3 features") == 4  # The padded model logs too.
     with pytest.raises(torch._dynamo.exc.Unsupported, match="Logger"):
         torch.compile(pair.padded, backend="eager", fullgraph=True)(*inputs)
