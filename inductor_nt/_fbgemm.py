@@ -12,9 +12,10 @@ from torch import Tensor
 
 from . import _primitives
 from ._aten import jagged_to_padded, padded_to_jagged
-from ._layout.sequences import lengths_of, offsets_of
+from ._layout.sequences import lengths_of
 from ._ops import selection
 from ._ops.moves import require
+from ._primitives.offsets.op import offsets_of
 
 Offsets = Sequence[Tensor]
 
@@ -64,12 +65,14 @@ def _jagged_bmm(x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max_L: in
 
 
 def _complete_cumsum(t_in: Tensor) -> Tensor:
+    if t_in.dim() == 1:
+        return offsets_of(t_in).to(t_in.dtype)
     return torch.nn.functional.pad(t_in, (1, 0)).cumsum(-1, dtype=t_in.dtype)
 
 
 def _offsets_range(offsets: Tensor, range_size: int) -> Tensor:
     closed = torch.cat([offsets, offsets.new_full((1,), range_size)])
-    return _primitives.positions(closed, None, range_size).to(offsets.dtype)
+    return _primitives.row_positions(closed, range_size)
 
 
 def _index_select(

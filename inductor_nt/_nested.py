@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import ops
 from ._layout.checks import check_indices, check_rank
-from ._layout.sequences import offsets_of
+from ._primitives.offsets.op import offsets_of
 
 
 def positions(x: Tensor) -> Tensor:

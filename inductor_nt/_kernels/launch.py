@@ -89,6 +89,7 @@ class Kernel:
     )  # Outputs of an earlier kernel, and of this one.
     scalars: Mapping[str, Size] = field(default_factory=dict)  # Integers, known only when the kernel runs.
     fuse_consumers: bool = False  # The template writes its one output through the hook for that.
+    raises: type[Exception] = RuntimeError  # How an error from compiled C++ arrives in Python.
 
 
 class Launcher(Protocol):

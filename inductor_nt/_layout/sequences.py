@@ -106,10 +106,6 @@ def lengths_of(offsets: Tensor, lengths: Tensor | None) -> Tensor:
     return (offsets[1:] - offsets[:-1] if lengths is None else lengths).long()
 
 
-def offsets_of(lengths: Tensor) -> Tensor:
-    return torch.nn.functional.pad(lengths, (1, 0)).cumsum(0)  # Padded first, it is one kernel.
-
-
 def along_rows(column: Tensor, like: Tensor) -> Tensor:
     """View a 1-D tensor so that it broadcasts along the first dim of `like`."""
     return column.view(column.shape[0], *(1,) * (like.dim() - 1))

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from .. import _primitives
-from .._layout.sequences import offsets_of
 from .._ops.moves import Source, is_known
 from .._ops.selection import select_sequences
+from .._primitives.offsets.op import offsets_of
 from .derived import name_offsets
 from .dispatch import decline, overrides
 from .jagged import Jagged, is_njt, wrap_dim

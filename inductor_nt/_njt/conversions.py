@@ -12,7 +12,8 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import guard_or_false, is_nested_int
 
 from .. import _primitives, ops
-from .._layout.sequences import offsets_of, read_size
+from .._layout.sequences import read_size
+from .._primitives.offsets.op import offsets_of
 from .._primitives.padding.op import padding_as
 from .derived import name_offsets
 from .dispatch import overrides, overrides_aten

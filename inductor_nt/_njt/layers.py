@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .. import _primitives
-from .._layout.sequences import Sequences, offsets_of
+from .._layout.sequences import Sequences
+from .._primitives.offsets.op import offsets_of
 from .dispatch import decline, overrides
 from .errors import along
 from .jagged import Jagged, is_njt, is_ragged, wrap_dim

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .. import _primitives, ops
-from .._layout.sequences import offsets_of
+from .._primitives.offsets.op import offsets_of
 from .derived import origin
 from .jagged import Jagged, is_njt
 

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from .. import _primitives, ops
 from .._layout.dtypes import accumulator, extreme, result_dtype
-from .._layout.sequences import along_rows, offsets_of
+from .._layout.sequences import along_rows
 from .._ops.folds import root
 from .._primitives import fill_outside
+from .._primitives.offsets.op import offsets_of
 from .dispatch import overrides, overrides_aten
 from .jagged import Jagged, is_ragged, wrap_dims
 from .reducers import Reducer, squared

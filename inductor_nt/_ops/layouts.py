@@ -7,8 +7,9 @@ from torch import Tensor
 
 from .. import _primitives
 from .._layout.checks import BAD_OFFSETS, check_indices, check_jagged, check_rank
-from .._layout.sequences import offsets_of, read_size
+from .._layout.sequences import read_size
 from .._primitives.gather.op import group
+from .._primitives.offsets.op import offsets_of
 from .moves import check_count, is_known
 
 _SMALLEST_STEP = 512

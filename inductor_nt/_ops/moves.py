@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .. import _primitives
 from .._layout.checks import check_indices, check_rank
-from .._layout.sequences import Sequences, offsets_of
+from .._layout.sequences import Sequences
+from .._primitives.offsets.op import offsets_of
 
 # The number of rows of a result, or None to learn it with a sync. The NJT front end passes a function in place
 # of `lay_out`, through which results of equal lengths share their offsets.

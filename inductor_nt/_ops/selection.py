@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .. import _primitives
 from .._layout.checks import check_indices
-from .._layout.sequences import Sequences, along_rows, offsets_of
+from .._layout.sequences import Sequences, along_rows
+from .._primitives.offsets.op import offsets_of
 from .moves import Places, Source, Total, check_count, is_known, lay_out, lookup, per_sequence, require
 
 
@@ -25,7 +26,13 @@ def select_sequences(
     index = sequence_numbers(index, source.sizes.shape[0])
     chosen = source._replace(starts=lookup(source.starts, index), sizes=lookup(source.sizes, index))
     target = lay_out(chosen.sizes, total, enough)
-    return chosen.take(*Places.of(target), distinct), target.offsets
+    rows = chosen.rows(*Places.of(target))
+    if distinct:
+        return _primitives.gather_rows(source.values, rows, True), target.offsets
+    taken = _primitives.gather_sequences(
+        source.values, rows, source.starts, source.sizes, index, target.offsets
+    )
+    return taken, target.offsets
 
 
 def sequence_numbers(index: Tensor, batch: int) -> Tensor:

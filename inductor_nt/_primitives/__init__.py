@@ -9,11 +9,13 @@ Unused rows, which lie outside every sequence, are never read, are written as ze
 from .convolve.op import segment_convolve, segment_correlate
 from .cumsum.op import segment_cumsum
 from .gather.op import gather_rows
+from .gather.repeated import gather_sequences
 from .guards.op import checked_lengths, require
 from .matmul.op import contract, matmul
+from .offsets.op import row_positions, running_totals
 from .padding.op import from_padded, to_padded
 from .reduce.moments import segment_moments
-from .reduce.op import broadcast, segment_reduce, segment_ties
+from .reduce.op import broadcast, segment_reduce, segment_shares, segment_ties
 from .repack.op import repack
 from .row_ids.op import fill_outside, inside, positions, row_ids
 from .scan.op import segment_recurrence, segment_scan
@@ -27,12 +29,15 @@ __all__ = [
     "fill_outside",
     "from_padded",
     "gather_rows",
+    "gather_sequences",
     "inside",
     "matmul",
     "positions",
     "repack",
     "require",
     "row_ids",
+    "row_positions",
+    "running_totals",
     "segment_argsort",
     "segment_convolve",
     "segment_correlate",
@@ -41,6 +46,7 @@ __all__ = [
     "segment_recurrence",
     "segment_reduce",
     "segment_scan",
+    "segment_shares",
     "segment_softmax",
     "segment_ties",
     "softmax_gradient",

@@ -21,8 +21,7 @@ from .elementwise import Node, is_plain, is_pointwise, reshaped, row_shape, same
 from .recipe import Recipe, call, settle
 from .support import language_for, mean_length
 
-_PER_ROW = (_primitives.segment_softmax, _primitives.segment_ties)
-FOLD_OPS = (_primitives.segment_reduce, _primitives.segment_moments, *_PER_ROW)
+FOLD_OPS = (_primitives.segment_reduce, _primitives.segment_moments, *lower.PER_ROW)
 # Each part of a fold's state takes registers, and on Metal one of a kernel's 31 buffers.
 _MOST_PARTS = {"triton": 8, "cpp": 12, "metal": 7}
 _MOST_METAL_OUTPUTS = 6
@@ -53,7 +52,7 @@ class _Group:
     def _takes_fold(self, node: Node) -> bool:
         if node.target not in FOLD_OPS or node.args[1:3] != self.layout or not is_plain(node.args[0]):
             return False
-        if node.target in _PER_ROW and not self.takes_rows:
+        if node.target in lower.PER_ROW and not self.takes_rows:
             return False
         if not same((value(node.args[0]).shape[0], *row_shape(node.args[0])), (self.total, *self.row)):
             return False
@@ -67,7 +66,7 @@ class _Group:
             return False
         self._read |= read
         self.members.append(node)
-        self.per_row[node], self._steps[node] = node.target in _PER_ROW, 1
+        self.per_row[node], self._steps[node] = node.target in lower.PER_ROW, 1
         return True
 
     def _takes_step(self, node: Node, inner: list[Node]) -> bool:

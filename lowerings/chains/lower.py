@@ -32,7 +32,9 @@ _FOLD_NAMES = {
     _primitives.segment_moments: "moments",
     _primitives.segment_softmax: "softmax",
     _primitives.segment_ties: "ties",
+    _primitives.segment_shares: "ties",
 }
+PER_ROW = (_primitives.segment_softmax, _primitives.segment_ties, _primitives.segment_shares)
 # Of a kernel's 31 buffers, the others are for outputs, partial results, the layout, scalars and errors.
 MOST_METAL_INPUTS = 12
 
@@ -88,7 +90,7 @@ class _Folds:
 
     def fold(self, node: Node, known: dict[Node, Any]) -> Any:
         values, key = builder.view(known[node.args[0]], self.rows_size), node.args[0]
-        if node.target is _primitives.segment_ties:
+        if fold_of(node) is FOLDS["ties"]:
             values, key = reduce.comparable(values, largest=node.args[3]), node
         name = self._names.setdefault(key, f"values{len(self._names) or ''}")
         self.operands[name] = self.sequences.operand(values)
@@ -103,8 +105,14 @@ class _Folds:
         if node.target is _primitives.segment_reduce:
             return builder.cast(results[0], node.args[4])
         (peak, weight), values = results, builder.cast(values, member.wide)
-        if node.target is _primitives.segment_ties:
-            return reduce.per_element(reduce.count_ties, torch.int32, values, *map(self.spread, results))
+        if node.target is _primitives.segment_shares:
+            weight = lowering.lowerings[aten.reciprocal.default](
+                lowering.lowerings[aten.maximum.default](weight, builder.full(weight, self.dense_size, 1))
+            )
+        if member.fold is FOLDS["ties"]:
+            return reduce.per_element(
+                reduce.count_ties, value(node).dtype, values, self.spread(peak), self.spread(weight)
+            )
         scale = lowering.lowerings[aten.log.default if node.args[3] else aten.reciprocal.default](weight)
         spread = map(self.spread, (peak, scale, builder.full(peak, self.dense_size, 1)))
         return reduce.per_element(reduce.normaliser(node.args[3]), value(node).dtype, values, *spread)
@@ -131,8 +139,7 @@ def folds(recipe: Recipe, sequences: GraphSequences, known: dict[Node, Any]) -> 
             known[node] = chain.fold(node, known)
         else:
             known[node] = _step(node, known)
-        spreads = (_primitives.broadcast, _primitives.segment_softmax, _primitives.segment_ties)
-        if node.target in spreads or per_row.intersection(node.all_input_nodes):
+        if node.target in (_primitives.broadcast, *PER_ROW) or per_row.intersection(node.all_input_nodes):
             per_row.add(node)
     row_ids = sequences.row_ids_name()
     rows = {f"rows{i}": Formula(known[x], row_ids) for i, x in enumerate(output.args[0]) if x in per_row}

@@ -42,8 +42,8 @@ from . import nodes
 _CPU = torch.device("cpu")
 
 
-def add_node(kernel: Kernel, raises: type[Exception] | None = None) -> list[Box]:
-    """What the kernel throws arrives as a RuntimeError, or as `raises`. `wide` is its first operand's accumulator."""
+def add_node(kernel: Kernel) -> list[Box]:
+    """`wide` is the kernel's first operand's accumulator."""
     threads = config.cpp.threads if config.cpp.threads > 0 else "omp_get_max_threads()"
     wide = next((accumulator(x.dtype) for x in kernel.operands.values()), None)
     context = {"wide": wide, **nodes.variables(kernel), **kernel.constants, "thread_count": threads}
@@ -60,11 +60,12 @@ def add_node(kernel: Kernel, raises: type[Exception] | None = None) -> list[Box]
         with V.set_kernel_handler(writer):
             scheduled = [V.graph.scheduler.name_to_node[node.get_operation_name()]]
             name = V.graph.scheduler.get_backend(_CPU).define_kernel(source, scheduled, writer.args)
-        if raises is None or V.graph.cpp_wrapper:
+        if (raises := kernel.raises) is RuntimeError or V.graph.cpp_wrapper:
             return writer.call_kernel(name, node)
         wrapper = V.graph.wrapper_code
         wrapper.writeline(f"try: {name}({', '.join(map(str, writer.args.python_argdefs()[1]))})")
-        wrapper.writeline(f"except RuntimeError as error: raise {raises.__name__}(*error.args) from None")
+        found = f"from {raises.__module__} import {raises.__name__} as kind"
+        wrapper.writeline(f"except RuntimeError as error: {found}; raise kind(*error.args) from None")
 
     if not kernel.fuse_consumers:
         return nodes.GeneratedKernel(kernel, emit).results()

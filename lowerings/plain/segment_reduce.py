@@ -15,7 +15,8 @@ from torch.fx import Node
 from inductor_nt import _primitives
 from inductor_nt._kernels.launch import Decline
 from inductor_nt._layout.dtypes import accumulator
-from inductor_nt._layout.sequences import along_rows, lengths_of, offsets_of
+from inductor_nt._layout.sequences import along_rows, lengths_of
+from inductor_nt._primitives.offsets.op import offsets_of
 
 from ..passes.fx_nodes import fake, named_arguments
 from .rewriting import FLOATS, INDICES, check_operands, offsets_filling, replace

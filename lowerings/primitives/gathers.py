@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable
 
@@ -10,9 +11,11 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V, ops
 
 from inductor_nt import _primitives
+from inductor_nt._kernels.launch import Kernel, Output
 from inductor_nt._layout.dtypes import FLOAT8
-from inductor_nt._primitives.guards.op import UNNAMED
+from inductor_nt._primitives.guards.op import ERRORS, UNNAMED
 
+from ..codegen.launcher import GraphLauncher
 from ..ir.builder import (
     Box,
     Index,
@@ -26,7 +29,9 @@ from ..ir.builder import (
     pointwise,
     scalar,
     typical,
+    view,
 )
+from ..ir.operand import GraphOperand
 from ..ir.sequences import GraphSequences
 
 aten = torch.ops.aten
@@ -133,21 +138,38 @@ def checked_lengths(offsets: Box, lengths: Box | None, total: Size) -> Box:
     return result
 
 
-def require(numbers: Box, holds: Box, sequences: Box | None, error: str, message: str) -> Box:
-    # On the CPU the check runs on its own, so that its error names the sequence. A package has no Python for that.
-    if numbers.get_device().type == "cpu" and error != UNNAMED and not V.graph.aot_mode:
-        call = lowering.fallback_handler(_primitives.require, add_to_fallback_set=False)
-        return call(numbers, holds, sequences, error, message)
-    message = (
-        f"inductor_nt: {message.removeprefix('inductor_nt: ')}"  # By which Metal's assertions are repaired.
+def _require_on_cpu(holds: Box, sequences: Box | None, error: str, message: str) -> Box:
+    """A kernel of its own, whose error has the right class and names the sequence."""
+    given = {"holds": holds} | ({} if sequences is None else {"owners": sequences})
+    kernel = Kernel(
+        "guards/require",
+        None,
+        {"out": Output([], torch.bool)},
+        {name: GraphOperand(view(x, [x.get_numel()])) for name, x in given.items()},
+        context={"message": json.dumps(f"{message.replace('%', '%%')} (sequence %lld)")},
+        scalars={"width": math.prod(holds.get_size()[1:])},
+        raises=ERRORS[error],
     )
-    size = numbers.get_size()
+    return GraphLauncher(holds.get_device())(kernel)[0]
+
+
+def require(numbers: Box, holds: Box, sequences: Box | None, error: str, message: str) -> Box:
+    size, dtype = numbers.get_size(), numbers.get_dtype()
     if is_empty(*size):
         return full(numbers, size, 0)
+    if numbers.get_device().type == "cpu" and error != UNNAMED:
+        number, passed = (
+            numbers.make_loader(),
+            _require_on_cpu(holds, sequences, error, message).make_loader(),
+        )
+        # Reading the flag makes whatever uses the numbers wait for the check.
+        return pointwise(numbers, size, lambda index: ops.where(passed([]), number(index), scalar(0, dtype)))
+    # By this prefix Metal's assertions are repaired.
+    message = f"inductor_nt: {message.removeprefix('inductor_nt: ')}"
     # Of one flag, because idle lanes of a kernel reach an assertion too.
     failed = lowering.lowerings[aten.any.default](lowering.lowerings[aten.logical_not.default](holds))
     lowering.lowerings[aten._assert_async.msg](lowering.lowerings[aten.logical_not.default](failed), message)
-    number, passed, dtype = numbers.make_loader(), holds.make_loader(), numbers.get_dtype()
+    number, passed = numbers.make_loader(), holds.make_loader()
     return pointwise(numbers, size, lambda index: ops.where(passed(index), number(index), scalar(0, dtype)))
 
 
@@ -156,6 +178,7 @@ LOWER: dict[object, Callable[..., object]] = {
     _primitives.broadcast: broadcast,
     _primitives.repack: repack,
     _primitives.gather_rows: gather_rows,
+    _primitives.gather_sequences: lambda values, rows, *layouts: gather_rows(values, rows, False),
     _primitives.checked_lengths: checked_lengths,
     _primitives.require: require,
 }

@@ -109,6 +109,14 @@ def count_ties(element: Value, peak: Value, count: Value) -> Value:
     return ops.where(at_peak, count, ops.sub(count, count))
 
 
+def segment_shares(values: Box, offsets: Box, lengths: Box | None, largest: bool) -> Box:
+    def share(element: Value, peak: Value, count: Value) -> Value:
+        return count_ties(element, peak, ops.reciprocal(count))
+
+    sequences, wide = sequences_of(values, offsets, lengths), accumulator(values.get_dtype())
+    return _against_peak(comparable(values, largest), sequences, "ties", wide, share)
+
+
 def segment_ties(values: Box, offsets: Box, lengths: Box | None, largest: bool) -> Box:
     sequences = sequences_of(values, offsets, lengths)
     return _against_peak(comparable(values, largest), sequences, "ties", torch.int32, count_ties)

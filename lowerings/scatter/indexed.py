@@ -110,8 +110,10 @@ def _check_first(node: Node, index: Any, region: Any, size: sympy.Expr, wrap: bo
         lowest = -size if wrap else sympy.S.Zero
         index = _unexpanded(node, index)
         operands = {"index": GraphOperand(view(index, [index.get_numel()]))}
-        kernel = Kernel("check_indices", None, {}, operands, scalars={"lowest": lowest, "limit": size})
-        done[node, size, wrap] = [cpp.add_node(kernel, raises=IndexError)[0].get_name()]
+        kernel = Kernel(
+            "check_indices", None, {}, operands, scalars={"lowest": lowest, "limit": size}, raises=IndexError
+        )
+        done[node, size, wrap] = [cpp.add_node(kernel)[0].get_name()]
     return done[node, size, wrap]
 
 

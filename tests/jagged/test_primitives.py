@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from inductor_nt import _primitives as primitives
+from inductor_nt import ops
 
 from .batches import Form, random
 
@@ -23,17 +24,21 @@ SAMPLES = {
         for name in ("sum", "prod", "amax", "amin", "logsumexp")
     },
     "segment_ties": ([ROWS], (*LAYOUT, True)),
+    "segment_shares": ([ROWS], (*LAYOUT, False)),
+    "running_totals": ([], (LAYOUT[1],)),
+    "row_positions": ([], (LAYOUT[0], FORM.total)),
     "segment_softmax": ([ROWS], (*LAYOUT, False)),
     "segment_softmax log": ([ROWS], (*LAYOUT, True)),
     "segment_cumsum": ([ROWS], (*LAYOUT, True)),
     "matmul": ([ROWS, (3, 2, 3)], LAYOUT),
     "contract": ([ROWS, (FORM.total, 3)], LAYOUT),
 }
+CONSTANT = ("row_ids", "segment_ties", "segment_shares", "running_totals", "row_positions")
 
 
 def sample(name, dtype=torch.float64):
     shapes, rest = SAMPLES[name]
-    differentiable = name != "segment_ties"
+    differentiable = name not in CONSTANT
     return (
         getattr(primitives, name.split()[0]),
         [random(shape, dtype).requires_grad_(differentiable) for shape in shapes],
@@ -59,7 +64,7 @@ def assert_derivatives(op, tensors, rest):
     assert torch.autograd.gradgradcheck(nonlinear, tensors)
 
 
-@pytest.mark.parametrize("name", [name for name in SAMPLES if name not in ("row_ids", "segment_ties")])
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name not in CONSTANT])
 def test_first_and_second_derivatives(name):
     assert_derivatives(*sample(name))
 
@@ -67,6 +72,14 @@ def test_first_and_second_derivatives(name):
 @pytest.mark.parametrize("name", ["matmul", "contract", "segment_cumsum", "from_padded"])
 def test_complex_derivatives(name):
     assert_derivatives(*sample(name, torch.complex128))
+
+
+def test_derivatives_of_repeated_sequences():
+    def repeated(values):
+        index = torch.tensor([2, 0, 1, 2, 2])
+        return ops.index_select(values, LAYOUT[0], index, lengths=LAYOUT[1], total=17)[0]
+
+    assert_derivatives(repeated, [random(ROWS, torch.float64).requires_grad_()], ())
 
 
 def test_derivatives_of_a_product_with_zeros():

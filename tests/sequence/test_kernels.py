@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from harness.marks import full_but
 from jagged.batches import Form, random
 from jagged.test_eager_kernels import gpu, launched  # noqa: F401
 
@@ -231,6 +232,26 @@ def test_a_sequence_of_many_tiles(target):
     cases = {name: CASES[name] for name in ("sort", "topk", "cummax", "causal")}
     with torch.no_grad():
         assert check(cases, form, torch.float32, target.device, target.compile)
+
+
+MANY_TAPS = {
+    "same": convolution(1, None, 11, padding=5),
+    "causal": convolution(1, None, 9, padding=(8, 0)),
+    "beyond the taps": convolution(1, None, 10, padding=(12, 11)),
+}
+LONG = Form((4, 150, 0, 13), (34,), holes=True, margins=True)
+
+
+@pytest.mark.parametrize("name", full_but(MANY_TAPS, "same"))
+def test_many_taps_in_eager_kernels(name, gpu):  # noqa: F811
+    assert check({name: MANY_TAPS[name]}, LONG, torch.float32, gpu)
+
+
+@pytest.mark.full
+def test_many_taps_compiled(target):
+    assert check(MANY_TAPS, LONG, torch.float32, target.device, target.compile)
+    if target.name in ("cuda", "xpu"):
+        assert any("SLIDES: tl.constexpr = True" in source for source in target.sources)
 
 
 SMALL = Form(sizes=(3, 0, 4), trailing=(2,), holes=True, margins=True)

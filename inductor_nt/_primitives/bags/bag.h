@@ -21,10 +21,10 @@ struct Bag {
   // Returns false if an entry is past the end of the table.
   bool sum(Wide* state, int64_t start, int64_t end) const {
     if (std::any_of(rows + start, rows + end, [&](int64_t row) { return row >= height; })) return false;
-    std::fill_n(state, width, Wide(0));
-    for (int64_t first = start; first < end; first += piece) {
-      const int64_t last = std::min(first + piece, end), column = add_vectors<8>(state, 0, first, last);
+    for (int64_t first = start; first == start || first < end; first += piece) {
+      const int64_t last = std::min(first + piece, end), column = add_vectors<8>(state, 0, first, last, first > start);
       if (column == width) continue;
+      if (first == start) std::fill(state + column, state + width, Wide(0));
       each(column, width - column, first, last, [&](const Stored* row, Wide weight) {
         for (int64_t i = 0; i < width - column; i++) state[column + i] += Wide(row[i]) * weight;
       });
@@ -49,7 +49,7 @@ struct Bag {
 
   // Takes `count` vectors of columns at a time, in registers, and then fewer. Returns the first column left.
   template <int count>
-  int64_t add_vectors(Wide* state, int64_t column, int64_t first, int64_t last) const {
+  int64_t add_vectors(Wide* state, int64_t column, int64_t first, int64_t last, bool adds) const {
     for (; column + count * lanes <= width; column += count * lanes) {
       Vec sums[count];
       c10::ForcedUnroll<count>{}([&](auto i) { sums[i] = Vec(0); });
@@ -57,9 +57,9 @@ struct Bag {
         c10::ForcedUnroll<count>{}([&](auto i) { sums[i] = at::vec::fmadd(load(row + i * lanes), Vec(weight), sums[i]); });
       });
       Wide* to = state + column;
-      c10::ForcedUnroll<count>{}([&](auto i) { (Vec::loadu(to + i * lanes) + sums[i]).store(to + i * lanes); });
+      c10::ForcedUnroll<count>{}([&](auto i) { (adds ? Vec::loadu(to + i * lanes) + sums[i] : sums[i]).store(to + i * lanes); });
     }
-    if constexpr (count > 1) return add_vectors<count / 2>(state, column, first, last); else return column;
+    if constexpr (count > 1) return add_vectors<count / 2>(state, column, first, last, adds); else return column;
   }
 
   static Vec load(const Stored* from) {

@@ -15,6 +15,9 @@ from ..._layout.sequences import Sequences, known
 from ..._layout.tiles import block, ceil_div
 
 _MOST_TAPS = 128  # Triton keeps every weight in a register.
+_MOST_SLIDING_TAPS = 64  # And there a sum for each.
+_FEW_TAPS = 8
+_PROGRAMS = 2048  # Enough to fill a large GPU.
 _MOST_PARTIAL_SUMS = {"triton": 1024, "cpp": 64, "metal": 256}
 
 
@@ -34,19 +37,28 @@ class Taps(NamedTuple):
         return dict(sorted(met.items()))
 
 
-def _triton_constants(sequences: Sequences, values: Operand, taps: Taps) -> dict[str, Any]:
-    """A thread makes UNROLL neighbouring outputs, and loads each row that they share once."""
+def _triton_constants(sequences: Sequences, values: Operand, taps: Taps, convolves: bool) -> dict[str, Any]:
+    """A thread makes UNROLL neighbouring outputs, and loads each row that they share once.
+
+    Many taps are bound by arithmetic. There it SLIDES along a sequence, and loads each row once in all.
+    """
     if taps.count > _MOST_TAPS:
         raise Decline(f"the Triton kernel takes up to {_MOST_TAPS} taps")
     width = values.typical[1]
-    widest = 32 if taps.count > 32 else 128 if taps.count <= 8 and width % 128 == 0 else 64
+    widest = 32 if taps.count > 32 else 128 if taps.count <= _FEW_TAPS and width % 128 == 0 else 64
     columns = block(width, 1, widest)
     rows = max(32 // columns, 1)
     unroll = block(sequences.mean_length // rows, 1, 16)
     while unroll > 1 and (len(taps.reach(unroll)) > 64 or unroll * taps.count > 512):
         unroll //= 2
     wide = str(accumulator(values.dtype)).replace("torch", "tl")
-    sizes = {"ROWS": rows, "COLUMNS": columns, "UNROLL": unroll, "HEIGHT": 64 * rows}
+    sizes = {"ROWS": rows, "COLUMNS": columns, "UNROLL": unroll, "HEIGHT": 64 * rows, "SLIDES": False}
+    is_plain = convolves and rows == taps.stride == taps.spread == taps.dilation == 1
+    # Each sequence and each chunk takes a step for every tap before its first output.
+    if is_plain and _FEW_TAPS < taps.count <= min(sequences.mean_length // 2, _MOST_SLIDING_TAPS):
+        chunks = _PROGRAMS // ceil_div(width, columns)
+        height = block(known(sequences.total, 2**30) // max(chunks, 1), 128, 256)
+        sizes |= {"UNROLL": 8, "HEIGHT": height, "SLIDES": True}
     return {**sizes, "WARPS": 1, "ACC_TYPE": wide}
 
 
@@ -61,7 +73,7 @@ def _convolve(
 ) -> Buffer:
     """`sequences` is the target, and `source` the offsets of the values, with their lengths if they have any."""
     if launch.language == "triton":
-        constants = _triton_constants(sequences, values, taps)
+        constants = _triton_constants(sequences, values, taps, "weight" in other)
     else:
         constants = dict.fromkeys(("COLUMNS", "THREADS"), block(values.typical[1], 1, 64))
     height = constants.pop("HEIGHT", 64)
@@ -77,7 +89,7 @@ def _convolve(
         "convolve/convolve",
         sequences,
         {"out": result},
-        {"values": values if taps.count <= 8 else values.stored(values.size), **other},
+        {"values": values if taps.count <= _FEW_TAPS else values.stored(values.size), **other},
         chunks,
         ceil_div(values.width, constants["COLUMNS"]),
         constants,

@@ -15,9 +15,9 @@ class OutOfRange(IndexError, RuntimeError):
     """Dense ops raise the first, and version 0.1.0 raised the second."""
 
 
-# A RuntimeError that names no sequence. Compiled for the CPU, it then needs no call into Python.
+# A RuntimeError that names no sequence. Compiled for the CPU, it then needs no kernel of its own.
 UNNAMED = "unnamed"
-_ERRORS = {
+ERRORS = {
     "IndexError": OutOfRange,
     "RuntimeError": RuntimeError,
     "ValueError": ValueError,
@@ -49,8 +49,8 @@ checked_lengths = define(
 def _require_fake(
     numbers: Tensor, holds: Tensor, sequences: Tensor | None, error: str, message: str
 ) -> Tensor:
-    if error not in _ERRORS:
-        raise ValueError(f"inductor_nt: expected an error out of {list(_ERRORS)}, but got {error!r}")
+    if error not in ERRORS:
+        raise ValueError(f"inductor_nt: expected an error out of {list(ERRORS)}, but got {error!r}")
     return numbers.new_empty(numbers.shape)
 
 
@@ -61,7 +61,7 @@ def _require(numbers: Tensor, holds: Tensor, sequences: Tensor | None, error: st
     if not holds.all():
         place = (~holds).nonzero()[0].tolist()
         sequence = place[0] if sequences is None else int(sequences[tuple(place)])
-        raise _ERRORS[error](f"{message} (sequence {sequence})")
+        raise ERRORS[error](f"{message} (sequence {sequence})")
     return numbers.clone(memory_format=torch.contiguous_format)
 
 

@@ -7,7 +7,6 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..._layout.dtypes import accumulator
 from ..library import is_traced
 
 
@@ -20,7 +19,7 @@ class Saved(Protocol):
     def result(self) -> Tensor: ...
     def spread(self, dense: Tensor) -> Tensor: ...
     def reduce(self, values: Tensor, reduction: str) -> Tensor: ...
-    def ties(self, largest: bool) -> Tensor: ...
+    def shares(self, largest: bool) -> Tensor: ...
     def values_or(self, fill: float) -> Tensor: ...
 
 
@@ -32,8 +31,7 @@ def of_extreme(grad: Tensor, saved: Saved, largest: bool) -> Tensor:
     """As for dense tensors, ties share the gradient, and a NaN result gives NaN."""
     values, grad = saved.values.detach(), grad.masked_fill(saved.result.isnan(), torch.nan)
     if is_traced(values) or saved.result.dtype != values.dtype:
-        ties = saved.ties(largest)
-        return saved.spread(grad) * (ties > 0) / ties.clamp(min=1).to(accumulator(grad.dtype))
+        return saved.spread(grad) * saved.shares(largest)
     # Eager mode stored both values and result, so comparing them is exact. That takes fewer passes.
     at_peak = saved.spread(saved.result.detach()).eq_(values)
     shares = grad / saved.reduce(at_peak, "sum").clamp_(min=1)

@@ -33,8 +33,8 @@ class _Saved(NamedTuple):
     def reduce(self, values: Tensor, reduction: str) -> Tensor:
         return segment_reduce(values, *self.sequences[:2], reduction, accumulator(values.dtype))
 
-    def ties(self, largest: bool) -> Tensor:
-        return segment_ties(self.values.detach(), *self.sequences[:2], largest)
+    def shares(self, largest: bool) -> Tensor:
+        return segment_shares(self.values.detach(), *self.sequences[:2], largest)
 
     def values_or(self, fill: float) -> Tensor:
         return fill_outside(self.values, *self.sequences[:2], fill)
@@ -157,4 +157,21 @@ segment_ties = define(
     "segment_ties(Tensor values, Tensor offsets, Tensor? lengths, bool largest) -> Tensor",
     eager=_ties,
     fake=_ties_fake,
+)
+
+
+def _shares_fake(values: Tensor, offsets: Tensor, lengths: Tensor | None, largest: bool) -> Tensor:
+    return _ties_fake(values, offsets, lengths, largest).to(accumulator(values.dtype))
+
+
+def _shares(values: Tensor, offsets: Tensor, lengths: Tensor | None, largest: bool) -> Tensor:
+    ties = _ties(values, offsets, lengths, largest).to(accumulator(values.dtype))
+    return ties.reciprocal().masked_fill_(ties == 0, 0)
+
+
+# The same for floats, with 1 / that number, in float32 or wider. A kernel then divides once for each sequence.
+segment_shares = define(
+    "segment_shares(Tensor values, Tensor offsets, Tensor? lengths, bool largest) -> Tensor",
+    eager=_shares,
+    fake=_shares_fake,
 )

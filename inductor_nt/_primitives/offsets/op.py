@@ -1,0 +1,40 @@
+"""From lengths to offsets, and from offsets to positions. Inductor has no scan for the CPU, so these have kernels."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..._layout.checks import check_offsets, check_size
+from ..library import define, is_traced
+from ..row_ids.op import positions
+
+
+def _totals(counts: Tensor) -> Tensor:
+    return torch.nn.functional.pad(counts, (1, 0)).cumsum(0)
+
+
+# (B,) integers or bool -> (B + 1,) int64: the sum of the counts before each.
+running_totals = define(
+    "running_totals(Tensor counts) -> Tensor",
+    eager=_totals,
+    fake=lambda counts: counts.new_empty(counts.shape[0] + 1, dtype=torch.int64),
+)
+
+
+def offsets_of(lengths: Tensor) -> Tensor:
+    return running_totals(lengths) if is_traced(lengths) else _totals(lengths)
+
+
+def _positions_fake(offsets: Tensor, total: int) -> Tensor:
+    check_offsets(offsets, None, offsets.device)
+    check_size("total", total)
+    return offsets.new_empty(total)
+
+
+# `positions` in the dtype of the offsets, for a caller that has no use for the row ids.
+row_positions = define(
+    "row_positions(Tensor offsets, SymInt total) -> Tensor",
+    eager=lambda offsets, total: positions(offsets, None, total).to(offsets.dtype),
+    fake=_positions_fake,
+)

@@ -1,0 +1,52 @@
+"""Running totals and positions: a kernel each on the CPU, and Inductor's own IR elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch._inductor import lowering
+from torch._inductor.virtualized import ops
+
+from inductor_nt import _primitives
+from inductor_nt._kernels.launch import Kernel, Output
+
+from ..codegen.launcher import GraphLauncher
+from ..ir.builder import Box, Index, Size, Value, cast, full, is_empty, pointwise, scalar
+from ..ir.operand import GraphOperand
+from ..ir.sequences import GraphSequences
+
+aten = torch.ops.aten
+
+
+def running_totals(counts: Box) -> Box:
+    (count,), launch = counts.get_size(), GraphLauncher(counts.get_device())
+    if is_empty(count):
+        return full(counts, [1], 0, torch.int64)
+    if launch.language == "cpp":
+        outputs = {"out": Output([count + 1], torch.int64)}
+        return launch(Kernel("offsets/totals", None, outputs, {"counts": GraphOperand(counts)}))[0]
+    padded = lowering.lowerings[aten.constant_pad_nd.default](cast(counts, torch.int64), [1, 0], 0)
+    return lowering.lowerings[aten.cumsum.default](padded, 0)  # Padded first, it is one kernel.
+
+
+def row_positions(offsets: Box, total: Size) -> Box:
+    sequences, dtype = GraphSequences(offsets, None, total), offsets.get_dtype()
+    if is_empty(sequences.batch, total):
+        return full(offsets, [total], 0)
+    if (launch := GraphLauncher(sequences.device)).language == "cpp":
+        outputs = {"out": Output([total], dtype)}
+        return launch(Kernel("offsets/positions", sequences, outputs, context={"dtype": dtype}))[0]
+    locate = sequences.locator()
+
+    def body(index: Index) -> Value:
+        inside, sequence = locate(index[0])
+        return ops.where(inside, ops.sub(scalar(index[0]), sequences.start(sequence)), scalar(0))
+
+    return cast(pointwise(offsets, [total], body, torch.int64), dtype)
+
+
+LOWER: dict[object, Callable[..., object]] = {
+    _primitives.running_totals: running_totals,
+    _primitives.row_positions: row_positions,
+}
