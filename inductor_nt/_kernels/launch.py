@@ -74,7 +74,7 @@ class Kernel:
     """One launch. It checks the offsets, and stays within its buffers whatever they hold."""
 
     template: str  # "reduce/fold_tiles" is _primitives/reduce/fold_tiles.<language>.jinja.
-    sequences: Sequences | None  # Only a C++ kernel may have none.
+    sequences: Sequences | None  # With none, it is compiled C++ or Triton, for the device of its operands.
     outputs: Mapping[str, Output]
     operands: Mapping[str, Operand] = field(default_factory=dict)
     # Triton starts items x blocks programs, and Metal as many threadgroups. C++ shares out its own work.

@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import _primitives
 from .._layout.checks import check_indices
 from .._layout.sequences import Sequences, along_rows
+from .._primitives.guards.op import UNNAMED
 from .._primitives.offsets.op import offsets_of
 from .moves import Places, Source, Total, check_count, is_known, lay_out, lookup, per_sequence, require
 
@@ -84,7 +85,17 @@ def masked_select(
     if mask.dtype != torch.bool:
         raise TypeError(f"inductor_nt: expected a mask of dtype bool, but got {mask.dtype}")
     runs, target = lay_out_runs(values, offsets, lengths, "mask", mask, total)
-    return _primitives.gather_rows(values, _primitives.row_ids(*runs), True), target.offsets
+    places, count = runs.offsets, target.total
+    if total is not None and not callable(total):
+        places = _primitives.require(
+            places, places <= count, None, UNNAMED, "inductor_nt: the mask keeps more rows than `total`"
+        )
+    # Each kept row writes its number to its place, and the others to one past the end.
+    places = torch.where(places[1:] > places[:-1], places[:-1], count).clamp(max=count)
+    rows = places.new_full((count + 1,), -1).index_put(
+        (places,), torch.arange(places.shape[0], device=places.device)
+    )
+    return _primitives.gather_rows(values, rows[:count], True), target.offsets
 
 
 def lay_out_runs(

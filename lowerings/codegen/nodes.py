@@ -20,7 +20,7 @@ def contiguous_layout(device: torch.device, output: Output) -> Any:
 
 
 def device_of(kernel: Kernel) -> torch.device:
-    return torch.device("cpu") if kernel.sequences is None else kernel.sequences.device
+    return (kernel.sequences or next(iter(inlined(kernel).values()))).device
 
 
 def inlined(kernel: Kernel) -> dict[str, Any]:

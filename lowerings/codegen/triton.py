@@ -34,12 +34,11 @@ from . import nodes
 
 def add_node(kernel: Kernel) -> list[Box]:
     sequences, outputs = kernel.sequences, list(kernel.outputs.values())
-    assert sequences is not None
     (buffers, symbols), later = nodes.dependencies(kernel), nodes.later_outputs(kernel)
     buffers += later.values()
     # Doubled, because masked lanes count past the end.
     counts = [math.prod(x.size) for x in outputs] + [math.prod(x.size) for x in kernel.operands.values()]
-    extent = 2 * sympy.Max(sequences.total, sequences.batch, *counts)
+    extent = 2 * sympy.Max(*(() if sequences is None else (sequences.total, sequences.batch)), *counts)
     # A dynamic Python int is passed in the index type too, and it need not be a size.
     numbers = free_symbols(list(map(sympy.sympify, symbols))) - free_symbols(extent)
     backed = [abs(x) for x in numbers if symbol_is_type(x, SymT.SIZE)]
@@ -62,7 +61,7 @@ def add_node(kernel: Kernel) -> list[Box]:
             writer.render, template(kernel.template, "triton"), {**context, **hooks}
         )
 
-    layout = nodes.contiguous_layout(sequences.device, outputs[0])
+    layout = nodes.contiguous_layout(nodes.device_of(kernel), outputs[0])
     node = ir.TritonTemplateBuffer(
         layout, buffers, make_kernel_render, mutated_inputs=list(later.values()) or None
     )

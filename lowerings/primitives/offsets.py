@@ -1,4 +1,4 @@
-"""Running totals and positions: a kernel each on the CPU, and Inductor's own IR elsewhere."""
+"""Running totals and positions: our kernels where they beat Inductor's own IR."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from torch._inductor.virtualized import ops
 
 from inductor_nt import _primitives
 from inductor_nt._kernels.launch import Kernel, Output
+from inductor_nt._primitives.offsets.plan import totals
 
 from ..codegen.launcher import GraphLauncher
-from ..ir.builder import Box, Index, Size, Value, cast, full, is_empty, pointwise, scalar
+from ..ir.builder import Box, Index, Size, Value, cast, full, is_empty, pointwise, scalar, typical
 from ..ir.operand import GraphOperand
 from ..ir.sequences import GraphSequences
 
@@ -23,9 +24,8 @@ def running_totals(counts: Box) -> Box:
     (count,), launch = counts.get_size(), GraphLauncher(counts.get_device())
     if is_empty(count):
         return full(counts, [1], 0, torch.int64)
-    if launch.language == "cpp":
-        outputs = {"out": Output([count + 1], torch.int64)}
-        return launch(Kernel("offsets/totals", None, outputs, {"counts": GraphOperand(counts)}))[0]
+    if launch.language != "metal":
+        return totals(launch, GraphOperand(counts), typical(count, unknown=2**30))
     padded = lowering.lowerings[aten.constant_pad_nd.default](cast(counts, torch.int64), [1, 0], 0)
     return lowering.lowerings[aten.cumsum.default](padded, 0)  # Padded first, it is one kernel.
 

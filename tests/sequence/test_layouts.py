@@ -1,7 +1,10 @@
 """Offsets from lengths and from ids."""
 
+import itertools
+
 import pytest
 import torch
+from harness.marks import full_but
 
 from inductor_nt import ops
 
@@ -54,3 +57,12 @@ def test_no_rows():
 def test_bad_input(call, message):
     with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
         call(torch.tensor([0, 2, 1]))
+
+
+@pytest.mark.quick("cpu", "cuda")
+@pytest.mark.parametrize("traced", full_but([5, 9000], 9000))
+def test_running_totals_of_any_number_of_lengths(traced, target):
+    run = target.compile(lambda lengths: ops.offsets_from_lengths(lengths * 3), dynamic=True)
+    for count in (traced, 2, 2048, 4100 if target.emulated else 700_000):
+        lengths = torch.randint(2**20, (count,), dtype=torch.int32)
+        assert run(lengths.to(target.device)).tolist() == [0, *itertools.accumulate((lengths * 3).tolist())]

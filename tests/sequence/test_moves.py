@@ -175,6 +175,11 @@ ROWS, ENDS = torch.arange(6.0), torch.tensor([0, 3, 4, 6])
         (lambda: ops.slice(ROWS, ENDS, ENDS), ValueError, "start for 3 sequences, but got 4"),
         (lambda: ops.index_select(ROWS, ENDS, torch.tensor([0, 3])), IndexError, r"out of range.*sequence 3"),
         (lambda: ops.masked_select(ROWS, ENDS, ROWS), TypeError, "dtype bool"),
+        (
+            lambda: ops.masked_select(ROWS, ENDS, torch.ones(6, dtype=torch.bool), total=5),
+            RuntimeError,
+            "more rows than",
+        ),
         (lambda: ops.masked_select(ROWS, ENDS, ENDS > 0), ValueError, "mask for 6 rows, but got 4"),
         (lambda: ops.gather(ROWS, ENDS, torch.ones(3, 1).long()), RuntimeError, r"out of range.*sequence 1"),
         (

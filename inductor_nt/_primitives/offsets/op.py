@@ -1,4 +1,4 @@
-"""From lengths to offsets, and from offsets to positions. Inductor has no scan for the CPU, so these have kernels."""
+"""From lengths to offsets, and from offsets to positions. Compiled, both have kernels of their own."""
 
 from __future__ import annotations
 
