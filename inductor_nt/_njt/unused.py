@@ -17,11 +17,14 @@ from .. import _primitives
 from .._layout.sequences import Sequences
 from .boundary import is_ordinary
 
+_COSTLY_MASK = 2**23  # Elements, from which a mask takes the GPU longer than a look takes the host.
+
 
 class Unused:
     """The unused rows of a layout. Each method takes the dim along which its tensor has the rows."""
 
     def __init__(self, sequences: Sequences) -> None:
+        self._sequences = sequences
         self.inside = _primitives.inside(*sequences)
 
     @staticmethod
@@ -41,9 +44,25 @@ class Unused:
 
     def shield(self, values: Tensor, dim: int) -> Tensor:
         """Zero the gradient of these rows of `values`, which must be a temporary."""
-        if values.requires_grad:
-            values.register_hook(lambda grad: None if grad is None else self.replace(grad, dim, 0))
+        if not values.requires_grad:
+            return values
+        has_none = (
+            _look_later(self._sequences) if _is_worth_a_look(values, self._sequences) else lambda: False
+        )
+        values.register_hook(lambda grad: None if grad is None or has_none() else self.replace(grad, dim, 0))
         return values
+
+
+def _is_worth_a_look(values: Tensor, sequences: Sequences) -> bool:
+    is_eager = values.is_cuda and is_ordinary(values) and not torch.cuda.is_current_stream_capturing()
+    return is_eager and sequences.lengths is None and sequences.batch > 0 and values.numel() >= _COSTLY_MASK
+
+
+def _look_later(sequences: Sequences) -> Callable[[], bool]:
+    """Sends the outer offsets to the host. The function says whether they have arrived and leave no row unused."""
+    ends = sequences.offsets[:: sequences.batch].to("cpu", non_blocking=True)
+    arrived, whole = torch.cuda.current_stream(sequences.device).record_event(), [0, sequences.total]
+    return lambda: not torch.cuda.is_current_stream_capturing() and arrived.query() and ends.tolist() == whole
 
 
 # For an op that raises on some values: what stands in for an operand's unused rows, or None to leave them.

@@ -90,6 +90,7 @@ def masked_select(
         places = _primitives.require(
             places, places <= count, None, UNNAMED, "inductor_nt: the mask keeps more rows than `total`"
         )
+    torch._check(count >= 0)  # Or the slice below would get a size of its own.
     # Each kept row writes its number to its place, and the others to one past the end.
     places = torch.where(places[1:] > places[:-1], places[:-1], count).clamp(max=count)
     rows = places.new_full((count + 1,), -1).index_put(

@@ -89,6 +89,21 @@ def _see_multiples_in_products(stock: Callable[..., str], kernel: Any, *args: An
         return stock(kernel, *args, **kwargs)
 
 
+def _count_the_width(stock: Callable[..., str], kernel: Any, *args: Any, **kwargs: Any) -> str:
+    """Inductor takes 8,192 for a size that depends on the data. That should be the rows, and not all elements."""
+    if kernel.features.is_reduction() or not _is_ours(kernel):
+        return stock(kernel, *args, **kwargs)
+    sizes: Any = V.graph.sizevars
+    stock_hint = sizes.symbolic_hint
+
+    def hint(size: Any, *args: Any, **kwargs: Any) -> Any:
+        is_whole = size == kernel.features.numel
+        return typical(size, unknown=8192) if is_whole else stock_hint(size, *args, **kwargs)
+
+    with patch.object(sizes, "symbolic_hint", hint):
+        return stock(kernel, *args, **kwargs)
+
+
 _KERNEL = "torch._inductor.codegen.triton.TritonKernel"
 _READS = [
     *read_by("compat/launch_hints.py"),
@@ -124,6 +139,15 @@ FEATURES = {
                 "torch._inductor.dependencies.MemoryDep: name",
                 "torch.fx.experimental.symbolic_shapes.ShapeEnv: backed_var_to_val",
             ],
+        )
+    ],
+    "blocks for rows that are counted on the device": [
+        Patch(
+            f"{_KERNEL}.codegen_kernel",
+            wrap(_count_the_width),
+            "A kernel whose number of rows depends on the data gets the small blocks of 8,192 elements.",
+            reads=[*_READS, "torch._inductor.sizevars.SizeVarAllocator: symbolic_hint"],
+            until="2.12",
         )
     ],
     "vectors under dynamic shapes": [

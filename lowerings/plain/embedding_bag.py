@@ -148,5 +148,7 @@ def _largest(table: Tensor, rows: Tensor, offsets: Tensor, counts: Tensor) -> tu
 
 def _largest_gradient(grad: Tensor, chosen: Tensor, height: int) -> Tensor:
     wide = grad.to(accumulator(grad.dtype)).masked_fill(chosen < 0, 0)
-    sums = wide.new_zeros(height, grad.shape[1]).scatter_add(0, chosen.clamp(min=0).long(), wide)
+    # Empty bags add their zeros to different rows, or the atomics would queue at one.
+    spare = torch.arange(grad.shape[0], device=grad.device)[:, None] % height
+    sums = wide.new_zeros(height, grad.shape[1]).scatter_add(0, torch.where(chosen < 0, spare, chosen), wide)
     return sums.to(grad.dtype)

@@ -83,3 +83,16 @@ def test_launches_are_replayed_on_new_tensors(gpu, monkeypatch):  # noqa: F811
     check_folds(names, forms[1], torch.randn(305 * 6 + 1, device=gpu)[1:].view(305, 6), run_folds(names))
     for _ in range(2):
         check_folds(["sum"], forms[1], forms[1].values(device=gpu, trailing=(2, 3)).mT, run_folds(["sum"]))
+
+
+@pytest.mark.parametrize("ends", [(0, 70_000), (0, 69_990), (7, 70_000)], ids=str)
+def test_a_large_gradient_is_masked_as_the_offsets_were_in_the_forward_pass(ends, device):
+    offsets = torch.tensor([ends[0], 100, ends[1]], device=device)
+    values = torch.ones(70_000, 128, device=device, requires_grad=True)
+    result = (torch.nested.nested_tensor_from_jagged(values, offsets) * 2).values()
+    result.sum().item()  # What was sent to the host has now arrived.
+    offsets.data.copy_(torch.tensor([0, 100, 70_000]))
+    result.backward(torch.ones_like(result))
+    want = torch.zeros(70_000, 128)
+    want[slice(*ends)] = 2
+    assert torch.equal(values.grad.cpu(), want)

@@ -58,7 +58,6 @@ def _triton_constants(sequences: Sequences, values: Operand, taps: Taps, convolv
     if is_plain and _FEW_TAPS < taps.count <= min(sequences.mean_length // 2, _MOST_SLIDING_TAPS):
         chunks = _PROGRAMS // ceil_div(width, columns)
         height = block(known(sequences.total, 2**30) // max(chunks, 1), 128, 256)
-        # With 7 rows ahead, 31 taps still leave registers for three warps to each scheduler.
         sizes |= {"UNROLL": 16 if taps.count <= 16 else 7, "HEIGHT": height, "SLIDES": True}
     return {**sizes, "WARPS": 1, "ACC_TYPE": wide}
 
