@@ -59,10 +59,10 @@ def _fault(device: str, program: Program, built: Built) -> str | None:
     return built.error
 
 
-def _traits(spec: Spec) -> set[str]:
-    """A kernel is built if it has a new one of these. Matrix products strain the limits, so each counts as new."""
+def _traits(program: Program, spec: Spec) -> set[str]:
+    """A kernel is built if it has a new one of these. Each matrix product, and each at real sizes, is new."""
     calls = set(re.findall(r"\b(?:tl|tl_math|libdevice|triton_helpers)\.\w+", spec.module))
-    return {spec.key} if "tl.dot" in calls else {spec.kind, *calls}
+    return {spec.key} if "tl.dot" in calls or program.is_narrow_half else {spec.kind, *calls}
 
 
 def _check(device: str, chosen: list[Program], builder: Builder) -> list[str]:
@@ -77,7 +77,7 @@ def _check(device: str, chosen: list[Program], builder: Builder) -> list[str]:
             faults.append(f"{device}, {program.name}: {str(error).splitlines()[0]}")
             continue
         for spec in specs:
-            if seen >= (traits := _traits(spec)):
+            if seen >= (traits := _traits(program, spec)):
                 continue
             seen |= traits
             built = builder.build(spec)

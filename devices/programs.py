@@ -1,4 +1,4 @@
-"""What is built: the cases of ``python -m inductor_nt check``, and those with matrix products at real sizes."""
+"""What is built: the cases of ``python -m inductor_nt check``, and those that strain a GPU's limits at real sizes."""
 
 from __future__ import annotations
 
@@ -37,6 +37,8 @@ def programs(device: str) -> Iterator[Program]:
     widest = 512 if LIMITS[device].shared_bytes <= 64 * KB else 1024
     sizes = {
         "matmul": [(128, torch.bfloat16), (128, torch.float32)],
+        "standardise": [(128, torch.bfloat16)],
+        "conv1d of 31 taps": [(128, torch.bfloat16)],
         "causal attention": [
             (64, torch.float16),
             (128, torch.bfloat16),

@@ -16,7 +16,7 @@ BY_NAME = cases()
 # `make test` has these kernels on every back end already.
 TESTED_ELSEWHERE = {
     *("standardise", "argmax", "attention with one query", "diff", "logcumsumexp", "sort"),
-    *("depthwise conv1d", "window attention, learned bias"),
+    *("depthwise conv1d", "conv1d of 31 taps", "window attention, learned bias"),
 }
 
 

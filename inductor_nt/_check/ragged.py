@@ -133,18 +133,25 @@ def _order(batch: Batch) -> Iterator[Case]:
 
 
 def _windows(batch: Batch) -> Iterator[Case]:
-    longer, width = batch.total + 2 * batch.size, batch.width
+    def case(name: str, taps: int, padding: int) -> Case:
+        total, width = batch.total + (2 * padding - taps + 1) * batch.size, batch.width
 
-    def convolve(x: Tensor, weight: Tensor) -> Tensor:
-        return F.conv1d(F.pad(x.mT, (2, 2)), weight, groups=width).mT
+        def convolve(x: Tensor, weight: Tensor) -> Tensor:
+            """A zero more than it takes, since the dense op refuses an empty result."""
+            return F.conv1d(F.pad(x.mT, (padding, padding + 1)), weight, groups=width).mT[..., :-1, :]
 
-    yield Case(
-        "depthwise conv1d",
-        batch.floats(batch.rows, (width, 1, 3)),
-        lambda offsets, x, weight: ops.conv1d(x, offsets, weight, padding=2, groups=width, total=longer)[0],
-        lambda x, weight: torch.cat(batch.each(lambda each: convolve(each, weight), x)),
-        lambda mask, x, weight: convolve(x, weight),
-    )
+        return Case(
+            name,
+            batch.floats(batch.rows, (width, 1, taps)),
+            lambda offsets, x, weight: ops.conv1d(
+                x, offsets, weight, padding=padding, groups=width, total=total
+            )[0],
+            lambda x, weight: torch.cat(batch.each(lambda each: convolve(each, weight), x)),
+            lambda mask, x, weight: convolve(x, weight),
+        )
+
+    yield case("depthwise conv1d", 3, 2)
+    yield case("conv1d of 31 taps", 31, 15)
 
 
 FAMILIES = (_folds, _chains, _moves, _scans, _order, _windows)

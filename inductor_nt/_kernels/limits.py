@@ -16,6 +16,11 @@ class Limits(NamedTuple):
     register_bytes: int  # Of one warp, over all its lanes. A kernel that needs more spills.
     has_matrix_units: bool = True  # That Triton uses, for 16-bit floats.
 
+    @property
+    def has_few_registers(self) -> bool:
+        """Too few for the blocks of folds and scans that suit all other GPUs."""
+        return self.register_bytes < 16 * KB
+
 
 # By the names that the vendors' compilers use.
 LIMITS = {

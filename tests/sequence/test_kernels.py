@@ -250,7 +250,7 @@ def test_many_taps_in_eager_kernels(name, gpu):  # noqa: F811
 @pytest.mark.full
 def test_many_taps_compiled(target):
     assert check(MANY_TAPS, LONG, torch.float32, target.device, target.compile)
-    if target.name in ("cuda", "xpu"):
+    if target.name == "cuda":
         assert any("SLIDES: tl.constexpr = True" in source for source in target.sources)
 
 

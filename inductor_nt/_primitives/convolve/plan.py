@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..._kernels import limits
 from ..._kernels.launch import Buffer, Decline, Kernel, Launcher, Operand, Output, Plan
 from ..._layout.dtypes import accumulator
 from ..._layout.sequences import Sequences, known
 from ..._layout.tiles import block, ceil_div
 
 _MOST_TAPS = 128  # Triton keeps every weight in a register.
-_MOST_SLIDING_TAPS = 64  # And there a sum for each.
 _FEW_TAPS = 8
 _PROGRAMS = 2048  # Enough to fill a large GPU.
 _MOST_PARTIAL_SUMS = {"triton": 1024, "cpp": 64, "metal": 256}
@@ -45,17 +45,24 @@ def _triton_constants(sequences: Sequences, values: Operand, taps: Taps, convolv
     if taps.count > _MOST_TAPS:
         raise Decline(f"the Triton kernel takes up to {_MOST_TAPS} taps")
     width = values.typical[1]
-    widest = 32 if taps.count > 32 else 128 if taps.count <= _FEW_TAPS and width % 128 == 0 else 64
+    # The weights and as many sums or rows, at two columns to a thread, may take half of the registers.
+    device = limits.limits_of(sequences.device)
+    registers = device.register_bytes
+    is_tight = 2 * taps.count * 64 * 4 > registers // 2
+    widest = 32 if is_tight else 128 if taps.count <= _FEW_TAPS and width % 128 == 0 else 64
     columns = block(width, 1, widest)
     rows = max(32 // columns, 1)
     unroll = block(sequences.mean_length // rows, 1, 16)
-    while unroll > 1 and (len(taps.reach(unroll)) > 64 or unroll * taps.count > 512):
+    while unroll > 1 and (len(taps.reach(unroll)) > registers // 512 or unroll * taps.count > 512):
         unroll //= 2
     wide = str(accumulator(values.dtype)).replace("torch", "tl")
     sizes = {"ROWS": rows, "COLUMNS": columns, "UNROLL": unroll, "HEIGHT": 64 * rows, "SLIDES": False}
-    is_plain = convolves and rows == taps.stride == taps.spread == taps.dilation == 1
+    # The loop is tuned for NVIDIA's compiler, and crashes Intel's Triton 3.3.
+    is_plain = (
+        device.vendor == "nvidia" and convolves and rows == taps.stride == taps.spread == taps.dilation == 1
+    )
     # Each sequence and each chunk takes a step for every tap before its first output.
-    if is_plain and _FEW_TAPS < taps.count <= min(sequences.mean_length // 2, _MOST_SLIDING_TAPS):
+    if is_plain and _FEW_TAPS < taps.count <= min(sequences.mean_length // 2, 64):
         chunks = _PROGRAMS // ceil_div(width, columns)
         height = block(known(sequences.total, 2**30) // max(chunks, 1), 128, 256)
         sizes |= {"UNROLL": 16 if taps.count <= 16 else 7, "HEIGHT": height, "SLIDES": True}

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from ..._kernels import limits
 from ..._kernels.launch import Blocks, Buffer, Kernel, Language, Launcher, Operand, Output, Plan
 from ..._kernels.spelling import triton_type
 from ..._layout.dtypes import accumulator
@@ -110,14 +111,16 @@ def triton_blocks(sequences: Sequences, values: Operand, *folds: Fold) -> Blocks
         unroll = 8
     if columns == 1:  # So little data that the longest tile sets the time. One pass takes all of it.
         unroll = tile // rows
-    return {
-        "ROWS": rows,
-        "COLUMNS": columns,
-        "TILE": tile,
-        "UNROLL": unroll,
-        "WARPS": warps,
-        "STAGES": stages,
-    }
+    return _fitted(
+        sequences, ROWS=rows, COLUMNS=columns, TILE=tile, UNROLL=unroll, WARPS=warps, STAGES=stages
+    )
+
+
+def _fitted(sequences: Sequences, **blocks: int) -> Blocks:
+    """With few registers, a thread takes a quarter of the elements, and loads fewer ahead."""
+    if not limits.limits_of(sequences.device).has_few_registers:
+        return blocks
+    return blocks | {"WARPS": 4 * blocks["WARPS"], "UNROLL": min(blocks["UNROLL"], 2)}
 
 
 def _resident_blocks(sequences: Sequences, values: Operand) -> Blocks:
@@ -126,7 +129,7 @@ def _resident_blocks(sequences: Sequences, values: Operand) -> Blocks:
     rows = block(math.ceil(sequences.mean_length / 4), max(64 // columns, 1), min(1024 // columns, 256))
     warps = block(rows * columns // 256, 1, 4)
     tile, stages = max(512, 8 * rows), 3 if rows * columns == 1024 else 1
-    return {"ROWS": rows, "COLUMNS": columns, "TILE": tile, "UNROLL": 4, "WARPS": warps, "STAGES": stages}
+    return _fitted(sequences, ROWS=rows, COLUMNS=columns, TILE=tile, UNROLL=4, WARPS=warps, STAGES=stages)
 
 
 def triton_constants(values: Operand, blocks: Blocks, max_tiles: int, bytes_read: int = 0) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..._kernels import limits
 from ..._kernels.launch import Buffer, Kernel, Launcher, Operand, Output, Plan
 from ..._layout.dtypes import accumulator
 from ..._layout.sequences import Sequences
@@ -21,11 +22,12 @@ def _constants(launch: Launcher, sequences: Sequences, values: Operand) -> dict[
     if launch.language == "metal":
         return {"COLUMNS": columns, "THREADS": columns, "TILE": 256, "MAX_TILES": 512}
     # A scan across threads is slow. So one warp takes a tile, and where rows are wide, one row at a time.
-    rows = 1 if columns >= 32 else block(sequences.mean_length, 1, 128 // columns)
+    is_small = limits.limits_of(sequences.device).has_few_registers
+    rows = 1 if columns >= 32 else block(sequences.mean_length, 1, (32 if is_small else 128) // columns)
     return {
         "ROWS": rows,
         "COLUMNS": columns,
-        "UNROLL": 8 if rows == 1 else 1,
+        "UNROLL": (2 if is_small else 8) if rows == 1 else 1,
         "TILE": 128 if rows == 1 else 512,
         "MAX_TILES": 4096,
         "WARPS": 1,
