@@ -80,6 +80,7 @@ CASES = {
     "pad": Case(lambda x, d: ops.pad(x, d.offsets, 2, 0)[0], lambda s, d, b: F.pad(s, (0, 0, 2, 0))),
     "cat": Case(_prepend, lambda s, d, b: torch.cat([d.token[b, None].to(s), s])),
     "conv1d, depthwise, 4 taps": _convolution(4, (3, 0)),
+    "conv1d, depthwise, 15 taps": _convolution(15, (7, 7)),
     "conv1d, depthwise, 31 taps": _convolution(31, (15, 15)),
     "cummax": Case(lambda x, d: ops.cummax(x, d.offsets)[0], lambda s, d, b: s.cummax(0)[0]),
     "logcumsumexp of scores": Case(

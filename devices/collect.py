@@ -14,7 +14,7 @@ import torch
 from harness import Target, triton_kernel
 from triton.runtime.jit import JITFunction, mangle_type
 
-from inductor_nt._kernels import choice, limits, triton_device
+from inductor_nt._kernels import choice, limits, replay, triton_device
 from inductor_nt._kernels.text import TEMPLATES
 
 from .kernels import Spec
@@ -111,6 +111,7 @@ def _eager_launches(found: list[Spec]) -> Iterator[None]:
         mock.patch.object(JITFunction, "run", record),
         mock.patch.object(triton_device, "launching_on", lambda device: contextlib.nullcontext()),
         mock.patch.object(choice, "_has_kernels", lambda device: True),
+        mock.patch.object(replay, "_records", {}),  # They were planned for another device.
     ):
         yield
 

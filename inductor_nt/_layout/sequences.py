@@ -97,7 +97,7 @@ class Sequences(NamedTuple):
         return sizes if is_packed else None
 
 
-def known(size: Size, otherwise: int) -> int:
+def known(size: Size, otherwise: T) -> int | T:
     """The size, if it is the same on every call."""
     return int(size) if getattr(size, "is_number", True) else otherwise
 

@@ -54,7 +54,10 @@ def rewrite(node: Node) -> None:
         result, chosen = inline(node, _largest, table=table, counts=counts, **bags)
     else:
         bags["counts"] = counts if mode == _MEAN else None
-        result = inline(node, _sums, table=table, weights=weights, **bags)
+        # With no padding to leave out, the forward pass reads the indices as they are.
+        strict = statically_known_true(fake(options["padding_idx"]) < 0)
+        read = bags | {"rows": indices} if strict else bags
+        result = inline(node, _sums, table=table, weights=weights, strict=strict, **read)
     for user in list(node.users):
         if user.args[1] == 0:
             user.replace_all_uses_with(result)
@@ -105,9 +108,11 @@ def _bags(
 
 
 def _sums(
-    table: Tensor, rows: Tensor, offsets: Tensor, counts: Tensor | None, weights: Tensor | None
+    table: Tensor, rows: Tensor, offsets: Tensor, counts: Tensor | None, weights: Tensor | None, strict: bool
 ) -> Tensor:
-    sums = bag_sum(table, rows, None if weights is None else weights.masked_fill(rows < 0, 0), offsets)
+    if weights is not None and not strict:
+        weights = weights.masked_fill(rows < 0, 0)
+    sums = bag_sum(table, rows, weights, offsets, strict)
     return (sums if counts is None else sums / counts.clamp(min=1)[:, None]).to(table.dtype)
 
 
@@ -118,7 +123,7 @@ def _sums_gradient(
     bags = gather_rows(_primitives.row_ids(offsets, None, rows.shape[0]), order, True)
     shares = grad if counts is None else grad.to(accumulator(grad.dtype)) / counts.clamp(min=1)[:, None]
     weights = None if weights is None else gather_rows(weights, order, True)
-    return bag_sum(shares, bags, weights, by_row).to(grad.dtype)
+    return bag_sum(shares, bags, weights, by_row, False).to(grad.dtype)
 
 
 def _weights_gradient(grad: Tensor, table: Tensor, rows: Tensor, offsets: Tensor) -> Tensor:

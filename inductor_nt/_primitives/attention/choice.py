@@ -14,12 +14,12 @@ from torch import Tensor
 from ..._kernels import triton_device
 from ..._kernels.choice import eager_launcher
 from ..._kernels.launch import Decline, Language, Launcher
-from ..._layout.sequences import Sequences
+from ..._layout.sequences import Sequences, known
 from ..._plugin import decisions
 from . import aten, flash
 from .call import Backward, Call
 from .mods.formula import MOST_POSITIONS
-from .problem import Problem, known
+from .problem import Problem
 
 _NAME = "inductor_nt.attention"
 
@@ -42,8 +42,8 @@ def require_kernels(language: Language, problem: Problem, copies: Sequence[int] 
     """Declines unless our kernels take this pass. `copies` are those of the backward pass."""
     if any(copies) and torch.are_deterministic_algorithms_enabled():
         raise Decline("the kernels add up the gradients of captured tensors in no fixed order")
-    rows = max(known(side.total) or 0 for side in (problem.queries, problem.keys))
-    programs = (rows // 16 + (known(problem.queries.batch) or 0) + 2) * int(problem.call.query.shape[1])
+    rows = max(known(side.total, 0) for side in (problem.queries, problem.keys))
+    programs = (rows // 16 + known(problem.queries.batch, 0) + 2) * int(problem.call.query.shape[1])
     if rows > MOST_POSITIONS or programs >= 2**31:
         raise Decline("the kernels count rows, and pairs of a head and a tile, in 32 bits")
     _plan().check_fit(language, problem)

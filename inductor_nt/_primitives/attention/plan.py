@@ -10,7 +10,7 @@ import torch
 from ..._kernels import limits, spelling
 from ..._kernels.launch import Buffer, Decline, Kernel, Launcher, Output
 from ..._kernels.metal_text import TYPES
-from ..._layout.sequences import Size
+from ..._layout.sequences import Size, known
 from ..._layout.tiles import block, ceil_div, tiles
 from ..row_ids.plan import eager_row_ids
 from . import tilings
@@ -18,7 +18,7 @@ from .call import Backward
 from .mods.bounds import Verdict, verdict_of
 from .mods.formula import FAULT, OUT_OF_RANGE
 from .mods.source import SOURCES, VerdictSource
-from .problem import Problem, known
+from .problem import Problem
 
 _METAL_BUFFERS = 31
 _METAL_SHARED_BYTES = 16 * 1024  # Half of a threadgroup's memory, so that two fit a core.
@@ -115,7 +115,7 @@ def _mean_lengths(problem: Problem, name: str) -> tuple[int, int]:
     call, lengths = problem.call, [problem.queries.mean_length, problem.keys.mean_length]
     owned, others = reversed(lengths) if name == "backward_keys" else lengths
     if call.left is not None and call.right is not None:
-        others = min(others, known(call.left + call.right + 1) or others)
+        others = min(others, known(call.left + call.right + 1, 0) or others)
     return owned, others
 
 

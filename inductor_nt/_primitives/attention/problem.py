@@ -11,16 +11,12 @@ import torch
 
 from ..._kernels.launch import Buffer, Kernel, Output
 from ..._layout.dtypes import accumulator
-from ..._layout.sequences import Sequences, Size
+from ..._layout.sequences import Sequences, Size, known
 from . import dropout
 from .call import Call
 from .mods.formula import FAULT, OUT_OF_RANGE, Formula, Limits, formula_of
 
 _LONGEST = 2**31 - 1
-
-
-def known(size: Size) -> int | None:
-    return int(size) if isinstance(size, int) or size.is_number else None
 
 
 class Problem(NamedTuple):
@@ -36,7 +32,11 @@ class Problem(NamedTuple):
     @property
     def formula(self) -> Formula | None:
         call = self.call
-        limits = Limits(tuple(map(known, call.sizes)), known(self.queries.batch), int(call.query.shape[1]))
+        limits = Limits(
+            tuple(known(size, None) for size in call.sizes),
+            known(self.queries.batch, None),
+            int(call.query.shape[1]),
+        )
         return formula_of(call.program, limits) if call.program else None
 
     @property
@@ -143,7 +143,7 @@ class Problem(NamedTuple):
 
 
 def _at_most(size: Any, most: int) -> Size:
-    if (number := known(size)) is not None:
+    if (number := known(size, None)) is not None:
         return min(number, most)
     import sympy  # Slow to import, and eager mode has no use for it.
 

@@ -16,11 +16,11 @@ struct Bag {
   int64_t height, width;
   const Index* rows;
   const Weight* weights;  // May be null.
-  int64_t total;
+  int64_t total, lowest;
 
-  // Returns false if an entry is past the end of the table.
+  // Returns false if an entry is below `lowest`, or past the end of the table.
   bool sum(Wide* state, int64_t start, int64_t end) const {
-    if (std::any_of(rows + start, rows + end, [&](int64_t row) { return row >= height; })) return false;
+    if (std::any_of(rows + start, rows + end, [&](int64_t row) { return row < lowest || row >= height; })) return false;
     for (int64_t first = start; first == start || first < end; first += piece) {
       const int64_t last = std::min(first + piece, end), column = add_vectors<8>(state, 0, first, last, first > start);
       if (column == width) continue;
@@ -41,7 +41,7 @@ struct Bag {
     for (int64_t entry = first; entry < last; entry++) {
 #if defined(__GNUC__)
       if (const int64_t later = rows[std::min(entry + ahead, total - 1)]; has(later))
-        for (int64_t i = 0; i < count; i += line) __builtin_prefetch(table + later * width + column + i);
+        for (int64_t i = 0; i < count; i += line) __builtin_prefetch(table + later * width + column + i, 0, 2);
 #endif
       if (has(rows[entry])) body(table + rows[entry] * width + column, weights ? Wide(weights[entry]) : Wide(1));
     }
