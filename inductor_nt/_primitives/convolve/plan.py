@@ -17,7 +17,7 @@ from ..._layout.tiles import block, ceil_div
 
 _MOST_TAPS = 128  # Triton keeps every weight in a register.
 _FEW_TAPS = 8
-_PROGRAMS = 2048  # Enough to fill a large GPU.
+_PROGRAMS = 2048  # Just under two waves of an H100.
 _MOST_PARTIAL_SUMS = {"triton": 1024, "cpp": 64, "metal": 256}
 
 
@@ -64,8 +64,8 @@ def _triton_constants(sequences: Sequences, values: Operand, taps: Taps, convolv
     # Each sequence and each chunk takes a step for every tap before its first output.
     if is_plain and _FEW_TAPS < taps.count <= min(sequences.mean_length // 2, 64):
         chunks = _PROGRAMS // ceil_div(width, columns)
-        height = block(known(sequences.total, 2**30) // max(chunks, 1), 128, 256)
-        sizes |= {"UNROLL": 16 if taps.count <= 16 else 7, "HEIGHT": height, "SLIDES": True}
+        height = min(max(ceil_div(known(sequences.total, 256 * chunks), max(chunks, 1)), 128), 512)
+        sizes |= {"UNROLL": 16, "HEIGHT": height, "SLIDES": True}
     return {**sizes, "WARPS": 1, "ACC_TYPE": wide}
 
 
