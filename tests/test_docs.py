@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from harness.marks import import_library
 
 ROOT = Path(__file__).parents[1]
 # A snippet that needs what a test machine lacks follows a comment line that says what.
@@ -21,7 +22,7 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
     for library in re.findall(r"(?:import|from) (fbgemm_gpu|torchrec|torch_geometric)", page.read_text()):
-        pytest.importorskip(library)
+        import_library(library)
     monkeypatch.chdir(tmp_path)
     torch._dynamo.reset()
     module = types.ModuleType("snippets_" + page.stem.replace("-", "_"))

@@ -111,6 +111,14 @@ def _without_written_inputs(
     return stock(graph, subclasses, meta, strides, *args, **kwargs)
 
 
+def _with_layouts_saved(stock: Callable[..., Any], joint_graph: Any, *args: Any, **kwargs: Any) -> Any:
+    """A write to an NJT changes only its values."""
+    for node in joint_graph.find_nodes(op="placeholder"):
+        if getattr(node.meta.get("desc"), "attr", None) in ("_offsets", "_lengths"):
+            node.meta.pop("aot_runtime_epilogue_input_mutation", None)
+    return stock(joint_graph, *args, **kwargs)
+
+
 def _nll_loss_of_equal_sizes(scores: Any, target: Any, *options: Any, **named: Any) -> Any:
     if (
         scores.dim() > 1
@@ -173,7 +181,12 @@ FEATURES = {
                 f"{_SCHEMAS}.SubclassCreationMeta: original_subclass",
                 f"{_SCHEMAS}.ViewAndMutationMeta: subclass_inp_meta num_mutated_inp_runtime_indices",
             ],
-        )
+        ),
+        Patch(
+            "torch._functorch.partitioners.choose_saved_values_set",
+            wrap(_with_layouts_saved),
+            "The partitioner of torch 2.16 takes the offsets to be overwritten too, and refuses to save them.",
+        ),
     ],
     "caching of graphs with NJT inputs": [
         Patch(

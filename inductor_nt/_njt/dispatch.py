@@ -45,8 +45,12 @@ def decline(op: str, why: str) -> NoReturn:
 
 
 def functions_named(name: str) -> Iterator[Any]:
-    """Every torch function, tensor method and property of this name, as ``__torch_function__`` is handed it."""
-    for space in _NAMESPACES:
+    """Every torch function, tensor method and property of this name, as ``__torch_function__`` is handed it.
+
+    Where a name has two meanings, its namespace goes in front: ``linalg.polar``.
+    """
+    within, _, name = name.rpartition(".")
+    for space in (space for space in _NAMESPACES if space.__name__.endswith(within)):
         found = getattr(space, name, None) if space is torch.Tensor else vars(space).get(name)
         found = found if callable(found) else getattr(found, "__get__", None)
         if found is not None:

@@ -144,7 +144,7 @@ TABLE = [
     Row(
         """det slogdet logdet inv inverse pinv pinverse cholesky matrix_exp matrix_power matrix_rank qr svd svdvals
         eig eigh eigvals eigvalsh cholesky_inverse geqrf inv_ex cholesky_ex cond lu lu_factor lu_factor_ex
-        ldl_factor ldl_factor_ex""",
+        ldl_factor ldl_factor_ex linalg.polar""",
         _last(2),
         safe=unused.a_real_row,
     ),

@@ -21,7 +21,7 @@ from .rowwise import call_with, map_rows
 # Aliases, compositions and random ops, which carry no tag. Those with an in-place form need not list it.
 _UNTAGGED = """absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh clip fix negative positive subtract rsub
     multiply greater greater_equal less less_equal not_equal isclose isfinite isreal isnan isinf isposinf isneginf
-    nan_to_num square float_power masked_fill complex polar heaviside ldexp frexp fill zero conj resolve_conj resolve_neg
+    nan_to_num square float_power masked_fill complex torch.polar heaviside ldexp frexp fill zero conj resolve_conj resolve_neg
     relu relu6 elu selu celu gelu silu mish leaky_relu rrelu hardtanh hardswish hardsigmoid hardshrink softshrink
     softplus softsign tanhshrink logsigmoid threshold dropout alpha_dropout uniform random exponential geometric
     cauchy log_normal expit exp2 expm1 erf erfc erfinv psi digamma gammaln gammainc gammaincc multigammaln mvlgamma

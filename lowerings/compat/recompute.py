@@ -17,6 +17,7 @@ _CHEAP = (
     _primitives.from_padded,
     _primitives.to_padded,
     _primitives.gather_rows,
+    _primitives.gather_sequences,
     _primitives.repack,
     _primitives.row_ids,
 )

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from harness.marks import import_library
 from torch.testing import assert_close
 
 from .compare import check, stock_calls, trained
@@ -12,7 +13,7 @@ PTR = torch.tensor([0, 3, 3, 40, 41])
 @pytest.mark.quick("cpu")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_pyg(target):
-    utils = pytest.importorskip("torch_geometric.utils")
+    utils = import_library("torch_geometric.utils")
     from torch_geometric.nn import aggr
 
     def pooled(layer):
