@@ -140,7 +140,7 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
 
 def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
     with patch.dict(os.environ, environment(device)):
-        return processes.run(_prepare, chosen, device, workers, rounds=1 if device.type == "cuda" else 2)
+        return processes.run(_prepare, chosen, device, workers, rounds=1 if device.type == "cuda" else 5)
 
 
 def table(records: Sequence[Record]) -> str:

@@ -178,7 +178,7 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
 
 def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
     with patch.dict(os.environ, environment(device)):
-        records = processes.run(_prepare, chosen, device, workers)
+        records = processes.run(_prepare, chosen, device, workers, rounds=1 if device.type == "cuda" else 5)
     bandwidth = copy_bandwidth(device)
     for entry in (record[way] for record in records for way in ("forward", "backward") if way in record):
         entry["floor_us"] = round(entry.pop("bytes") / bandwidth, 1)

@@ -37,6 +37,12 @@ class Case(NamedTuple):
         return fits and (self.integers or dtype.is_floating_point)
 
 
+def pattern(like, *shape):
+    """Numbers from -1 to 1, with the same bits on every device."""
+    ramp = torch.arange(torch.Size(shape).numel(), device=like.device).view(shape)
+    return ((ramp * 7 % 17 - 8) / 8).to(like.dtype)
+
+
 def _parts(case, form, result):
     """For each output, its part for each sequence."""
     if case.result == "dense":

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from jagged.op_table import HIGH, INT, LOW, family, numeric
 
+from .plain import pattern
+
 SYNCS = {"syncs": True}
 FLOAT = {"integers": False}
 ANY_RANK = {"rank": None}
@@ -53,8 +55,7 @@ def assigned(index, value, op=None):
 
 
 def weights(t, *shape):
-    ramp = torch.arange(torch.Size(shape).numel(), device=t.gain.device).view(shape)
-    return ((ramp * 7 % 17 - 8) / 8).to(t.gain.dtype) * t.gain[0] / 2
+    return pattern(t.gain, *shape) * t.gain[0] / 2
 
 
 def along_time(layer, when_empty=None):

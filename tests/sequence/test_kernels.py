@@ -12,7 +12,7 @@ from jagged.test_eager_kernels import gpu, launched  # noqa: F401
 from inductor_nt import _primitives, ops
 
 from . import test_moves
-from .plain import FORMS, HOLES, Case, assert_generated, check
+from .plain import FORMS, HOLES, Case, assert_generated, check, pattern
 
 
 def along(name, *args, result="rows", **options):
@@ -70,19 +70,14 @@ SCANS = {
 }
 
 
-def weights(rows, *shape):
-    ramp = torch.arange(torch.Size(shape).numel(), device=rows.device).view(shape)
-    return ((ramp * 7 % 17 - 8) / 16).to(rows.dtype)  # The same bits on every device.
-
-
 def convolution(channels, groups, taps, stride=1, padding=0, dilation=1, least=0):
     def arguments(rows):
         width = rows.shape[1]
         own_groups = groups or width
         own_channels = channels * own_groups
         return (
-            weights(rows, own_channels, width // own_groups, taps),
-            weights(rows, own_channels) + 1,
+            pattern(rows, own_channels, width // own_groups, taps) / 2,
+            pattern(rows, own_channels) / 2 + 1,
             own_groups,
         )
 
@@ -234,6 +229,23 @@ def test_a_sequence_of_many_tiles(target):
         assert check(cases, form, torch.float32, target.device, target.compile)
 
 
+@pytest.mark.targets("cpu")
+@pytest.mark.parametrize("dtype", full_but([torch.float32, torch.float64], torch.float32), ids=str)
+def test_ranks_around_the_limit_of_insertion(dtype, target):
+    def top(k):
+        return Case(
+            lambda v, o, n: ops.topk(v, o, k, lengths=n),
+            lambda s: ranked(s, True, slice(k)),
+            "dense",
+            least=k,
+        )
+
+    cases = {"sort": CASES["sort"], "top 32": top(32), "top 33": top(33)}
+    with torch.no_grad():
+        form = Form((31, 32, 33, 1, 90), (2,), holes=True)
+        assert check(cases, form, dtype, target.device, target.compile, not_finite)
+
+
 MANY_TAPS = {
     "same": convolution(1, None, 11, padding=5),
     "causal": convolution(1, None, 9, padding=(8, 0)),
@@ -280,7 +292,8 @@ def test_primitives_and_their_derivatives(name):
 
 def weight_gradients(convolve, values, *layout):
     weight, bias = (
-        x.requires_grad_() for x in (weights(values, values.shape[1], 1, 5), values.new_ones(values.shape[1]))
+        x.requires_grad_()
+        for x in (pattern(values, values.shape[1], 1, 5) / 2, values.new_ones(values.shape[1]))
     )
     return torch.autograd.grad(convolve(values, weight, bias, *layout).sin().sum(), (weight, bias))
 
