@@ -102,6 +102,8 @@ def _check_plain(node: Node) -> None:
     module = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
     if name == "autograd_function_apply":
         raise Unsupported("a custom autograd.Function hides what its gradient reads", node)
+    if name == "lazy_load_decompositions":  # The first thing that Dynamo records of one.
+        raise Unsupported("vmap cannot be traced to plain ops", node)
     has_result = any(isinstance(result, (torch.Tensor, int, float, *SYMBOLS)) for result in results)
     if (
         isinstance(node.target, torch._ops.HigherOrderOperator)

@@ -114,6 +114,12 @@ def _along_dims(node: Node) -> list[Dims] | None:
     return [own, *map(_whole, operands(node)[1:])]
 
 
+def _scatter_into(node: Node) -> list[Dims]:
+    whole, part = operands(node)
+    own = _except(whole, [arguments(node)["dim"]])
+    return [own, own if rank(part) == rank(whole) else tuple(dim for dim in own if dim is not None)]
+
+
 def _last_dims(count: Callable[[Node], int]) -> Callable[[Node], list[Dims]]:
     def rule(node: Node) -> list[Dims]:
         x, *weights = operands(node)
@@ -221,6 +227,7 @@ _RULES: dict[Any, Callable[[Node], list[Dims] | None]] = {
     **dict.fromkeys(ops("one_hot view_as_real"), _last_dims(lambda node: 0)),
     **dict.fromkeys(ops("pad constant_pad_nd"), _pad),
     **dict.fromkeys(ops("gather take_along_dim"), _gather),
+    **dict.fromkeys(ops("slice_scatter select_scatter"), _scatter_into),
     aten.embedding: _embedding,
     aten.einsum: _einsum,
     aten.index: _index,

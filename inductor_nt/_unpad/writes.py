@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
+from . import assignments
 from .nodes import Unsupported, arguments, aten, first, has_tag, is_tensor, memory, name_of, op_of, ops, value
 from .normalise import insert
 
@@ -53,24 +55,26 @@ def _sharing(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
 
 
 def remove_unseen(graph: Graph) -> None:
-    order = {node: place for place, node in enumerate(graph.nodes)}
-    sharing = _sharing(order)
-    for node in order:
+    sharing = _sharing(graph.nodes)
+    for node in list(graph.nodes):
         targets = _written(node)
-        if len(targets) != 1 or targets[0] is not node.args[0] or op_of(node) in _ONLY_IN_PLACE:
+        if len(targets) != 1 or targets[0] is not node.args[0]:
             continue
-        earlier = [alias for alias in sharing[targets[0]] if order[alias] < order[node]]
-        is_seen = any(
-            alias.op != "call_function" or any(order.get(user, -1) > order[node] for user in alias.users)
-            for alias in earlier
-        )
+        earlier = [alias for alias in sharing[targets[0]] if alias < node]
+        read_later = [alias for alias in earlier if any(user > node for user in alias.users)]
+        is_input = any(alias.op != "call_function" for alias in earlier)
+        switches_modes = any(alias.meta.get("modes") != node.meta["modes"] for alias in earlier)
+        plain = _plain_form(node)
+        if (
+            read_later
+            and not is_input
+            and not switches_modes
+            and assignments.restate(node, plain, read_later)
+        ):
+            sharing = _sharing(graph.nodes)
+            continue
         # Without gradients, a write keeps the history that its tensor had, and a plain op would not.
-        keeps_history = not node.meta["modes"].grad and any(
-            alias.meta.get("modes") != node.meta["modes"] for alias in earlier
-        )
-        packet = getattr(aten, name_of(node).removesuffix("_"), None)
-        plain = getattr(packet, node.target._overloadname, None)
-        if is_seen or keeps_history or plain is None or plain._schema.is_mutable:
+        if read_later or is_input or (switches_modes and not node.meta["modes"].grad) or plain is None:
             if has_tag(node, torch.Tag.inplace_view):
                 raise Unsupported(f"{name_of(node)} changes a tensor's shape or history in place", node)
             continue
@@ -78,6 +82,22 @@ def remove_unseen(graph: Graph) -> None:
         if has_tag(node, torch.Tag.pointwise) and len(node.all_input_nodes) > 1:  # It may now promote.
             wide = insert(node, plain, *node.args, **node.kwargs)
             node.target, node.args, node.kwargs = aten.to.dtype, (wide, value(node).dtype), {}
+
+
+def _plain_form(write: Node) -> Any:
+    """Found by its arguments, since names mislead: ``pow_.Scalar`` has a scalar exponent, ``pow.Scalar`` a scalar base."""
+
+    def signature(op: Any) -> list[str]:
+        return [str(argument.type) for argument in op._schema.arguments]
+
+    packet = getattr(aten, name_of(write).removesuffix("_"), None)
+    if packet is None or op_of(write) in _ONLY_IN_PLACE:
+        return None
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    return next(
+        (op for op in overloads if not op._schema.is_mutable and signature(op) == signature(write.target)),
+        None,
+    )
 
 
 def remaining(graph: Graph) -> Writes:

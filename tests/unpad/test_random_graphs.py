@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from harness.marks import full_but
 from torch import nn
 
 from .oracle import Pair
@@ -18,6 +19,62 @@ def attend(x, y, mask):
     ]
 
 
+def assigned(x, index, y):
+    x = x * 1
+    x[index] = y
+    return x
+
+
+def added(x, index, y):
+    x = x * 1
+    x[index] += y
+    return x
+
+
+def seen_by_a_view(x, y):
+    x = x * 1
+    view = x[..., :2]
+    x[..., 1:] = y[..., :-1]
+    return x + view.repeat(1, 1, 2)
+
+
+def seen_by_its_base(x, y):
+    x = x * 1
+    part = x[..., 1:]
+    part[..., 0].add_(y[..., 0])
+    return x * part[..., :1]
+
+
+def written_twice(x, y):
+    x = x * 1
+    part = x[..., :2].add_(1)
+    x[..., 0] = y[..., 1]
+    return x + part.repeat(1, 1, 2)
+
+
+def expanded(x, y):
+    x = (x[..., :1] * 1).expand(x.shape)
+    x[..., 0] = y[..., 1]
+    return x * 1
+
+
+ALL = slice(None)
+WRITES = [
+    lambda m, x, y, mask: assigned(x, (..., slice(1, None, 2)), y[..., :2]),
+    lambda m, x, y, mask: assigned(x, (ALL, ALL, 0), mask),
+    lambda m, x, y, mask: assigned(x.mT, (ALL, 2), y[..., 0]).mT,
+    lambda m, x, y, mask: assigned(x, (..., slice(2)), m.positions[: x.shape[1], :2]),
+    lambda m, x, y, mask: added(x, (..., -1), y[..., 0]),
+    lambda m, x, y, mask: assigned(x, (ALL, 0), y[:, -1]),
+    lambda m, x, y, mask: assigned(x, (ALL, -1, slice(2)), 2.0),
+    lambda m, x, y, mask: assigned(x, 0, y[1]),
+    lambda m, x, y, mask: added(x, (ALL, slice(1, None)), y[:, :-1]),
+    lambda m, x, y, mask: x * assigned(mask, (ALL, 0), 1)[..., None],
+    lambda m, x, y, mask: seen_by_a_view(x, y),
+    lambda m, x, y, mask: seen_by_its_base(x, y),
+    lambda m, x, y, mask: written_twice(x, y),
+    lambda m, x, y, mask: expanded(x.detach(), y.detach()) + x,
+]
 # Each maps (B, S, W) tensors to one. These keep padding out of real positions.
 TIDY = [
     lambda m, x, y, mask: m.linear(x),
@@ -79,12 +136,12 @@ HEADS = [
 
 
 class Program(nn.Module):
-    def __init__(self, rng, equal):
+    def __init__(self, rng, equal, more=()):
         super().__init__()
         self.linear, self.positions = nn.Linear(W, W), nn.Parameter(torch.randn(8, W))
         risky = MIXING + [step for name in equal for step in 2 * SWAPS[name]]
         self.steps = [
-            (rng.choice(risky if rng.random() < 0.25 else TIDY), rng.randrange(count))
+            (rng.choice(risky if rng.random() < 0.25 else [*TIDY, *more]), rng.randrange(count))
             for count in range(1, rng.randint(3, 7))
         ]
         self.head = rng.choice(HEADS)
@@ -96,13 +153,13 @@ class Program(nn.Module):
         return values[-1], self.head(values[-1], attention_mask)
 
 
-def check(seed):
+def check(seed, more=()):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     equal, shape = rng.choice(
         [(["width", "batch"], (4, 4)), (["width"], (3, 4)), (["batch"], (5, 5)), ([], (3, 6))]
     )
-    pair = Pair(Program(rng, equal).double(), tolerance=1e-8, dynamic=rng.random() < 0.5)
+    pair = Pair(Program(rng, equal, more).double(), tolerance=1e-8, dynamic=rng.random() < 0.5)
     outcomes = []
     for is_right_padded in (True, False):
         mask = torch.rand(shape) < 0.6
@@ -155,3 +212,8 @@ def test_pooled_features_keep_their_gradient_where_the_width_meets_the_length(na
 @pytest.mark.parametrize("seed", range(6, 200))
 def test_many_programs(seed):
     check(seed)
+
+
+@pytest.mark.parametrize("seed", full_but(range(100), 0, 1, 2))
+def test_programs_that_assign(seed):
+    check(seed, 2 * WRITES)

@@ -103,6 +103,27 @@ def in_place(m, h, mask):
     return F.relu(g.mul_(mask[..., None]), inplace=True)
 
 
+def assembled(m, h, mask):
+    q, k, v = m.heads(h)
+    joined = k.new_empty(k.shape)
+    joined[..., :1].copy_(k[:, :1, :, -1:])
+    joined[:, :, :, 1:] = k[..., :-1].double()
+    return m.merge(F.scaled_dot_product_attention(q, joined, v, keys(mask)))
+
+
+def updated_in_part(m, h, mask):
+    g = m.second(h)
+    g[..., ::2] += h[..., 1::2]
+    g[..., 1] = 3
+    g[..., 2:6][..., 1:3].zero_()
+    g[..., 6:] = m.table[0, 0, :2]
+    return m.second(g)
+
+
+def powers_in_place(m, h, mask):
+    return m.second(m.second(h).pow_(2) + h.sigmoid().clone().pow_(h) + (h * 2).mT.transpose_(1, 2))
+
+
 def token_loss(m, h, mask, **options):
     return F.cross_entropy(
         h.flatten(0, 1), mask.cumsum(1).remainder(D).where(mask == 1, -100).flatten(), **options
@@ -148,6 +169,9 @@ FREE_OF_PADDING = {
     "pooled and broadcast": lambda m, h, mask: m.second(h - (h * mask[..., None]).sum(1, keepdim=True)),
     "log, then the mask": lambda m, h, mask: ((h[:, 1:] ** 2).log() * mask[:, 1:, None]).sum(),
     "in place": in_place,
+    "powers in place": powers_in_place,
+    "assembled by assignment": assembled,
+    "updated in part": updated_in_part,
     "token loss": lambda m, h, mask: token_loss(m, h, mask, label_smoothing=0.1),
     "token losses, summed": lambda m, h, mask: token_loss(m, h, mask, reduction="none").sum(),
     "no_grad inside": without_gradients,
@@ -165,6 +189,9 @@ FREE_OF_PADDING = {
             "soft cap",
             "weighted pool",
             "last token",
+            "powers in place",
+            "assembled by assignment",
+            "updated in part",
             "token loss",
             "no_grad inside",
             "a tuple and attention under no_grad",
@@ -182,6 +209,12 @@ def slice_assignment(m, h, mask):
     view = g[:, :, :2]
     g[:, 1:, 0] += h[:, :-1, 1]
     return g * view.sum(-1, keepdim=True) * mask[..., None]
+
+
+def shift_by_assignment(m, h, mask):
+    g = m.second(h)
+    g[:, 2:] = h[:, :-2] + h[:, 2:].flip(1)
+    return g
 
 
 LEAKS = {
@@ -205,7 +238,14 @@ LEAKS = {
     "a bool added to the scores": (bool_as_a_bias, "attention"),
     "labels on padding": (lambda m, h, mask: F.cross_entropy(h.mT, mask), "label"),
     "slice assignment": (slice_assignment, "read across"),
+    "a shift by assignment": (shift_by_assignment, "padded"),
 }
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("rest", [assembled, updated_in_part])
+def test_assignments_under_inductor(rest):
+    assert run(None, "gaps", Pair(Model(rest), backend="inductor")) == (1, [])
 
 
 @pytest.mark.parametrize(
