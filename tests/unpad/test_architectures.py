@@ -29,12 +29,14 @@ SMALL = {
     "num_key_value_heads num_experts num_local_experts n_routed_experts moe_num_experts",
     2: "num_experts_per_tok moe_k moe_topk eos_token_id sep_token_id",
     1: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers "
-    "num_encoder_layers n_group topk_group pad_token_id decoder_start_token_id",
-    0: "bos_token_id cls_token_id",
+    "num_encoder_layers n_group topk_group pad_token_id decoder_start_token_id encoder_sparse_step "
+    "decoder_sparse_step num_sparse_encoder_layers num_sparse_decoder_layers",
+    0: "bos_token_id cls_token_id first_k_dense_replace moe_layer_start_index",
 }
 
 OWN = {
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 4},
+    "flint": {"mlp_only_layers": []},
     "gpt_neo": {"attention_types": [[["local"], 1]], "window_size": 4},
     "jamba": {"num_hidden_layers": 2, "attn_layer_period": 2, "attn_layer_offset": 1},
     "luke": {"entity_vocab_size": 10},
@@ -53,6 +55,8 @@ def tiny(name):
     sizes |= {"decoder_start_token_id": 1} if default.is_encoder_decoder else {}
     if kinds := list(dict.fromkeys(own.get("layer_types") or ())):
         sizes |= {"layer_types": kinds, "num_hidden_layers": len(kinds)}
+    if "sparse" in (own.get("mlp_layer_types") or ()):  # The first layers often have no experts.
+        sizes |= {"mlp_layer_types": ["sparse"] * sizes.get("num_hidden_layers", 1)}
     config = hf.AutoConfig.for_model(name, **sizes | OWN.get(name, {}))
     auto = getattr(hf, f"AutoModel{ARCHITECTURES[name]}")
     with torch.device("meta"):
