@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from . import capture, patterns, writes
 from . import carries as table
 from .axes import Axes, Place
-from .nodes import Unsupported, aten, hint, is_tensor, op_of, operands, ops, value
+from .nodes import Unsupported, aten, hint, is_tensor, op_of, operands, ops, shape, value
 from .normalise import respell
 
 # The work that is worth packing. Other ops are packed when an operand is.
@@ -21,7 +23,9 @@ _TOO_COSTLY_TO_REPEAT = HEAVY | ops("conv1d conv2d conv3d convolution lstm gru r
 
 
 class Analysis:
-    def __init__(self, captured: GraphModule) -> None:
+    """`positions` has B x S for each mask of the call that is being compiled."""
+
+    def __init__(self, captured: GraphModule, positions: Sequence[int]) -> None:
         self.traced = capture.trace(captured)
         self.graph = graph = self.traced.graph
         self.inputs: list[Node] = graph.find_nodes(op="placeholder")
@@ -42,6 +46,13 @@ class Analysis:
         self.axes = Axes(graph)
         found = ((node, patterns.attention(node, self.writes.pinned)) for node in graph.nodes)
         self.attentions = {node: attention for node, attention in found if attention}
+        # Products that seem, by their size, to have a row for each position. It only serves reports.
+        self.sized_as_positions = {
+            node
+            for node in graph.nodes
+            if op_of(node) in table.PRODUCTS
+            and any(math.prod(map(hint, shape(node)[:-1])) % count == 0 for count in positions)
+        }
         # Nodes, and sizes that the model returns.
         self.outputs: Any = graph.output_node().args[0]
 

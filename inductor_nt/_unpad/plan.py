@@ -64,6 +64,8 @@ class Plan:
             self.rewrite = self._rewrite(())
         self.is_packed = bool(self.rewrite.values.rows)
         self.reaches_work = any(op_of(node) in HEAVY for node, own in setting.places.items() if own)
+        # Products that the mask does not reach, as after eager code has lost track of its dims.
+        self.unreached = set() if self.reaches_work else setting.analysis.sized_as_positions
         self._check: _Compiled | None = None
         self._graphs: dict[tuple[Kind, ...], _Compiled] = {}
         self._successors: dict[tuple[int, ...], Plan] = {}
@@ -135,7 +137,7 @@ class Plan:
             (node, _multiplications(node), node in self.rewrite.values.rows or node in self.rewrite.fused)
             for node in self.setting.analysis.graph.nodes
             if op_of(node) in table.PRODUCTS | _CONVOLUTIONS
-            and any(map(has_positions, filter(is_tensor, operands(node))))
+            and (node in self.unreached or any(map(has_positions, filter(is_tensor, operands(node)))))
         ]
 
     def _new_kinds(self, allowed: list[tuple[Kind, ...]]) -> tuple[Kind, ...]:

@@ -45,7 +45,8 @@ class Backend:
 
     def __call__(self, captured: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         try:
-            return Region(Analysis(captured), self.compiler).run
+            positions = [keep.numel() for keep in Call.current().keeps]
+            return Region(Analysis(captured, positions), self.compiler).run
         except Unsupported as error:
             note = Note("graph", error.stack_trace, str(error))
         except Exception as error:

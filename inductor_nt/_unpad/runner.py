@@ -83,11 +83,9 @@ class Runner:
             call.notes.append(Note("graph break", None, reason))
             with _tracing_settings():
                 return call.run(functools.partial(self._unpadded, *args, **kwargs)), call
-        if (
-            call.plans
-            and not call.notes
-            and not any(plan.reaches_work for plan in call.plans)
-            and masks.fits()
+        if not call.notes and (
+            any(plan.unreached for plan in call.plans)
+            or (call.plans and not any(plan.reaches_work for plan in call.plans) and masks.fits())
         ):
             call.notes.append(
                 Note("mask", None, "no compiled op shows which tensor and dims the mask describes")

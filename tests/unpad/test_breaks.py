@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from .oracle import Pair, cases, make_mask
-from .test_rules import Model, run, written_out
+from .test_rules import D, Model, run, written_out
 
 eagerly = torch.compiler.disable
 
@@ -41,6 +41,20 @@ def test_layers_in_a_loop_that_runs_eagerly():
         return m.second(h)
 
     assert run(loop, "right") == (1, [])
+
+
+def test_a_graph_that_the_mask_does_not_reach_is_reported():
+    class Apart(Model):
+        def forward(self, x, attention_mask):
+            h = written_out(self, x, attention_mask)
+            rows = eagerly(lambda: x.flatten(0, 1).clone())()
+            return h, self.first(rows)
+
+    mask = make_mask("right")
+    inputs = torch.randn(*mask.shape, D), mask
+    outcome = Pair(Apart(None)).check(inputs, {}, lambda y: (y[0][mask.bool()], y[1]))
+    assert 0.5 < outcome.share < 1
+    assert "dims the mask describes" in outcome.reasons[0]
 
 
 READERS = {
