@@ -128,7 +128,8 @@ def main() -> None:
     unpadded = inductor_nt.unpad(copy.deepcopy(model).to(device), backend=args.backend)
     padded = torch.compile(model.to(device), dynamic=True, backend=args.backend)
     rows = [train("unpadded", unpadded, batches, args.rate), train("padded", padded, batches, args.rate)]
-    print(f"{'':10}{'last loss':>10}{'texts/s':>12}{'activations, MB':>18}", *rows, sep="\n")
+    print("The loss is the mean of the last five steps.")
+    print(f"{'':10}{'loss':>10}{'texts/s':>12}{'activations, MB':>18}", *rows, sep="\n")
 
 
 if __name__ == "__main__":

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from .. import _primitives, ops
 from .._layout.dtypes import accumulator
 from .._layout.sequences import along_rows
 from .._ops.moves import require
+from .boundary import is_ordinary
 from .dispatch import decline, overrides
 from .errors import along
 from .jagged import Jagged, is_njt
@@ -38,8 +40,13 @@ def _finish(x: Jagged, rows: Tensor, weight: Tensor | None, bias: Tensor | None)
 
 @torch.no_grad()
 def _update(running: Tensor | None, new: Tensor, momentum: float, found: Tensor) -> None:
-    if running is not None:
-        running.copy_(torch.where(found, running * (1 - momentum) + new * momentum, running))
+    """Unseen by autograd, as in the dense op. An earlier dense call may have saved the statistic."""
+    if running is None:
+        return
+    updated = torch.where(found, running * (1 - momentum) + new * momentum, running)
+    (running.data if is_ordinary(running) else running).copy_(updated)
+    if isinstance(running, FunctionalTensor):
+        running.mark_mutation_hidden_from_autograd()
 
 
 @overrides(F.batch_norm)

@@ -127,6 +127,22 @@ def test_running_statistics_count_only_real_rows(kind, wrap):
         assert_close(layer.state_dict(), dense.state_dict())
 
 
+@pytest.mark.parametrize("backend", [None, "inductor"])
+def test_updating_statistics_spoils_no_earlier_dense_call(backend):
+    torch._dynamo.reset()
+    (values, x), layer = batch(HOLES), nn.BatchNorm1d(6)
+    dense, rows = copy.deepcopy(layer), torch.cat(HOLES.split(values))
+
+    def run(x):
+        return layer(x.mT)
+
+    earlier, want = layer(rows), dense(rows)
+    (torch.compile(run, backend=backend, fullgraph=True) if backend else run)(x)
+    dense(rows)
+    assert_close(layer.state_dict(), dense.state_dict())
+    assert_close(*(torch.autograd.grad(y.sin().sum(), rows) for y in (earlier, want)))
+
+
 @pytest.fixture
 def without_tf32():
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
