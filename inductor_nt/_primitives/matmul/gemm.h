@@ -19,7 +19,8 @@ struct Gemm {
   T* c;
   int64_t c_row;
 
-  void run(int64_t m, int64_t n, int64_t k, bool accumulate) const {
+  // Unless it is flattened, GCC keeps the sums of the tallest block on the stack, at half the speed.
+  [[gnu::noinline, gnu::flatten]] void run(int64_t m, int64_t n, int64_t k, bool accumulate) const {
     alignas(64) T packed[panel_depth * panel_width];
     for (int64_t done = 0; done < k; done += panel_depth) {
       const int64_t depth = std::min(panel_depth, k - done);
