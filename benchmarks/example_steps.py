@@ -77,6 +77,7 @@ def sentence_embeddings(device: torch.device, padded: bool) -> Step:
     """The shape of all-MiniLM-L6-v2, with random weights and tokens, so that nothing is downloaded."""
     from transformers import BertConfig, BertModel
 
+    import inductor_nt
     from examples import sentence_embeddings as example
 
     bert = (
@@ -84,11 +85,12 @@ def sentence_embeddings(device: torch.device, padded: bool) -> Step:
     )
     lengths = torch.empty(256 if device.type == "cuda" else 32).log_normal_(3.3, 0.6).clamp(2, 256).long()
     rows = [torch.randint(1000, (length,)) for length in lengths.tolist()]
-    model = (example.PaddedEncoder if padded else example.JaggedEncoder)(bert).eval().to(device)
-    compiled = torch.no_grad()(torch.compile(model, dynamic=True))
-    inputs, one = (example.padded if padded else example.jagged)(rows, device), example.PaddedEncoder(bert)
+    model, plain = example.Encoder(bert).eval(), example.Encoder(bert).eval()
+    compiled = torch.compile(model, dynamic=True) if padded else inductor_nt.unpad(model, mask="mask")
+    inputs = example.collate(rows, device)
     return Step(
-        lambda: compiled(*inputs), lambda: torch.cat([one(*example.padded([row], device)) for row in rows])
+        torch.no_grad()(lambda: compiled(*inputs)),
+        lambda: torch.cat([plain(*example.collate([row], device)) for row in rows]),
     )
 
 

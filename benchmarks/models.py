@@ -16,7 +16,7 @@ from .processes import Job, Record
 from .report import by_row, cell, markdown
 from .timing import measure
 
-# Stock lacks what the sentence encoder is written in, and a KV cache is padded already.
+# Stock has no `unpad` for the sentence encoder, and a KV cache is padded already.
 _CONTENDERS = {
     "transformer": ("ours", "padded", "stock"),
     "target_attention": ("ours", "padded", "stock"),
@@ -44,7 +44,9 @@ def _prepare(caches: str, is_cold: bool, job: Job, device: torch.device) -> Call
             expected = step.expected().cpu()
         if not (first - expected).norm() <= 2e-2 * expected.norm():
             raise ValueError("wrong result")
-    except Exception as error:  # Stock fails on these models, and that is a result.
+    except Exception as error:
+        if job.contender != "stock":  # Stock fails on these models, and that is a result.
+            raise
         return functools.partial(dict, error=processes.describe(error))
 
     def four_steps() -> None:

@@ -147,6 +147,17 @@ def test_finetuning_gives_the_padded_losses(run, monkeypatch, tmp_path):
     assert ours < numbers(r"loss ([\d.]+)", printed)[0]
 
 
+@pytest.mark.parametrize("name", ["target_attention", "sentence_embeddings", "kv_cache"])
+def test_the_benchmarks_steps_still_fit_the_examples(monkeypatch, name):
+    if name == "sentence_embeddings":
+        pytest.importorskip("transformers")
+    monkeypatch.syspath_prepend(EXAMPLES.parent)
+    build = getattr(importlib.import_module("benchmarks.example_steps"), name)
+    with torch.compiler.set_stance("force_eager"):
+        step = build(torch.device("cpu"), padded=False)
+        assert_close(step.run(), step.expected(), atol=1e-4, rtol=1e-4)
+
+
 def read_paragraphs(path, encoding):
     return [bytes(row.text.tolist()).decode() for row in transformer.read_paragraphs(path, encoding, 2000)]
 
