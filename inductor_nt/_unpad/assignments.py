@@ -8,7 +8,20 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .nodes import arguments, aten, first, has_tag, hint, is_size, is_tensor, op_of, ops, rank, shape, value
+from .nodes import (
+    arguments,
+    aten,
+    first,
+    has_tag,
+    hint,
+    is_shaped_as,
+    is_tensor,
+    op_of,
+    ops,
+    rank,
+    shape,
+    value,
+)
 from .normalise import insert
 
 _SCATTERS = {aten.slice: aten.slice_scatter.default, aten.select: aten.select_scatter.default}
@@ -21,7 +34,7 @@ def restate(write: Node, plain: Any, read_later: Collection[Node]) -> bool:
     """
     whole, views = first(write), []
     while op_of(whole) in (*_SCATTERS, aten.alias) and whole not in read_later:
-        if op_of(whole) in _SCATTERS and not _takes_all(whole):
+        if op_of(whole) in _SCATTERS and not is_shaped_as(whole, first(whole)):
             views.append(whole)
         whole = first(whole)
     if not views or set(read_later) != {whole} or not _is_dense(whole):
@@ -43,10 +56,6 @@ def _is_dense(node: Node) -> bool:
     """In an expanded tensor, a write to one element changes others."""
     sizes, strides = (list(map(hint, own)) for own in (shape(node), value(node).stride()))
     return aten.is_non_overlapping_and_dense(torch.empty_strided(sizes, strides, device="meta"))
-
-
-def _takes_all(view: Node) -> bool:
-    return rank(view) == rank(first(view)) and all(map(is_size, shape(view), shape(first(view))))
 
 
 def _bounds(view: Node) -> list[Any]:

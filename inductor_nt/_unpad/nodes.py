@@ -115,6 +115,10 @@ def is_size(size: Size, other: Size) -> bool:
     return statically_known_true(size == other)
 
 
+def is_shaped_as(a: Node, b: Node) -> bool:
+    return rank(a) == rank(b) and all(map(is_size, shape(a), shape(b)))
+
+
 def same_size(size: Size, other: Size) -> bool:
     """As `is_size`, but if they are equal now, Dynamo is told to guard on it. Only for use while it compiles."""
     return hint(size) == hint(other) and bool(size == other)

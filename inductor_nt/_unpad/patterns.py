@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from . import carries as table
-from .nodes import arguments, aten, constant, first, is_size, op_of, operands, ops, rank, shape
+from .nodes import arguments, aten, constant, first, is_shaped_as, is_size, op_of, operands, ops, rank, shape
 from .runtime import HIDDEN
 
 _UNCHANGED = table.COPIES - {aten.detach}
@@ -115,15 +115,11 @@ def _steps(node: Node, budget: int = 16) -> list[Node] | None:
     elif op_of(node) is aten.tanh or floor(node) or _keeps_matrices(node):
         sources = [first(node)]
     for source in sources if budget else []:
-        if isinstance(source, Node) and (table.is_reshape(node) or _same_shape(source, node)):
+        if isinstance(source, Node) and (table.is_reshape(node) or is_shaped_as(source, node)):
             steps = _steps(source, budget - 1)
             if steps and not (op_of(node) is aten.add and node.args[0] is node.args[1]):
                 return [*steps, node]
     return None
-
-
-def _same_shape(a: Node, b: Node) -> bool:
-    return rank(a) == rank(b) and all(map(is_size, shape(a), shape(b)))
 
 
 def _factors(steps: list[Node]) -> tuple[float | None, float | None]:

@@ -101,12 +101,11 @@ def _plain_form(write: Node) -> Any:
 
 
 def remaining(graph: Graph) -> Writes:
-    order = {node: place for place, node in enumerate(graph.nodes)}
-    sharing, writes = _sharing(order), Writes()
-    for node in order:
+    sharing, writes = _sharing(graph.nodes), Writes()
+    for node in graph.nodes:
         if targets := _written(node):
             aliases = writes.aliases[node] = [alias for target in targets for alias in sharing[target]]
-            readers = (user for alias in aliases for user in alias.users if order[user] <= order[node])
+            readers = (user for alias in aliases for user in alias.users if not user > node)
             writes.pinned.update(aliases, readers)
             writes.inputs.update(alias for alias in aliases if alias.op == "placeholder")
     return writes
