@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from .._layout.sequences import Sequences
-from .._ops.moves import Total, lay_out
+from .._ops.moves import Total, with_total
 from .derived import name_offsets
 from .jagged import Jagged, hint, is_njt
 
@@ -75,14 +75,14 @@ def _without_change(x: Jagged, change: Change) -> Sequences | None:
     return before.sequences if undone and before.state == _state(before.sequences.offsets) else None
 
 
-def _layout(like: Any, x: Jagged, change: Change, sizes: Tensor, enough: int | None) -> Sequences:
+def _layout(like: Any, x: Jagged, change: Change, offsets: Tensor, enough: int | None) -> Sequences:
     if known := _without_change(x, change):
         return known
     table = _TRACED.setdefault(x.offsets, {}) if enough is None and is_fake(x.offsets) else {}
     key = _key(like), *map(_key, change.recipe), None if change.data is None else _state(change.data)
     if key in table and table[key].state == _state(table[key].sequences.offsets):
         return table[key].sequences
-    target = lay_out(sizes, None, enough)
+    target = with_total(offsets, None, enough)
     if enough is None and isinstance(target.total, torch.SymInt) and get_proxy_mode() is None:
         # The op may go on to another layout, and then Dynamo does not find this size among its results.
         target.total.node.shape_env.ignorable_fresh_unbacked_symbols.append(target.total.node.expr)
@@ -96,7 +96,7 @@ def _layout(like: Any, x: Jagged, change: Change, sizes: Tensor, enough: int | N
 
 def placer(like: Any, x: Jagged, change: Change) -> Total:
     """The `total` for a function of `ops`. `x` has the sequences of the NJT `like`."""
-    return lambda sizes, enough: _layout(like, x, change, sizes, enough)
+    return lambda offsets, enough: _layout(like, x, change, offsets, enough)
 
 
 def relaid(x: Jagged, change: Change, values: Tensor, offsets: Tensor) -> Jagged:

@@ -16,15 +16,19 @@ from .._layout.sequences import Sequences
 from .._primitives.offsets.op import offsets_of
 
 # The number of rows of a result, or None to learn it with a sync. The NJT front end passes a function in place
-# of `lay_out`, through which results of equal lengths share their offsets.
+# of `with_total`, through which results of equal lengths share their offsets.
 Total = int | Callable[[Tensor, int | None], Sequences] | None
 
 
 def lay_out(sizes: Tensor, total: Total, enough: int | None = None) -> Sequences:
     """Sequences of these lengths with nothing between them. `enough` rows are known to hold them."""
+    return with_total(offsets_of(sizes), total, enough)
+
+
+def with_total(offsets: Tensor, total: Total, enough: int | None = None) -> Sequences:
+    """The same, from offsets that start at 0."""
     if callable(total):
-        return total(sizes, enough)
-    offsets = offsets_of(sizes)
+        return total(offsets, enough)
     if total is None:
         total = offsets[-1].item() if enough is None else enough  # type: ignore[assignment]
     return Sequences(offsets, None, total)

@@ -10,7 +10,18 @@ from .._layout.checks import check_indices
 from .._layout.sequences import Sequences, along_rows
 from .._primitives.guards.op import UNNAMED
 from .._primitives.offsets.op import offsets_of
-from .moves import Places, Source, Total, check_count, is_known, lay_out, lookup, per_sequence, require
+from .moves import (
+    Places,
+    Source,
+    Total,
+    check_count,
+    is_known,
+    lay_out,
+    lookup,
+    per_sequence,
+    require,
+    with_total,
+)
 
 
 def index_select(
@@ -112,8 +123,9 @@ def lay_out_runs(
     source = Source.of(values, offsets, lengths)
     check_count(name, counts.numel(), values.shape[0], "rows")
     runs = offsets_of(counts.flatten() * _primitives.inside(offsets, lengths, values.shape[0]))
-    sizes = lookup(runs, source.starts + source.sizes) - lookup(runs, source.starts)
-    target = lay_out(sizes, total, enough)
+    # Unused rows count for nothing, so each sequence starts where the one before it ends.
+    ends = torch.nn.functional.pad(source.starts + source.sizes, (1, 0))
+    target = with_total(lookup(runs, ends), total, enough)
     return Sequences(runs, None, target.total), target
 
 
