@@ -232,7 +232,7 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
         _check(setting, attend)
         measure(lambda: setting.offsets + 1, device)  # The profiler takes seconds to start.
     except Exception as error:
-        failure = {"error": processes.describe(error)}
+        failure = processes.failure(job, error)
         return lambda: failure
 
     def timer() -> Record:

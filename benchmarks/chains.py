@@ -82,11 +82,7 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
 
     on_values.__code__ = on_values.__code__.replace()  # Dynamo keeps its cache on the code object.
     run = torch.compile(on_values, fullgraph=True) if job.contender == "ours" else on_values
-    try:
-        _check(CHAINS[job.case], run, *_inputs(device))
-    except Exception as error:
-        failure = {"error": processes.describe(error)}
-        return lambda: {"forward": failure, "both": failure}
+    _check(CHAINS[job.case], run, *_inputs(device))
 
     def timer() -> Record:
         values, offsets, query = _inputs(device)

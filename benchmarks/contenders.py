@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .cases import CASES, Case, bytes_moved
-from .processes import Job, Record, describe
+from .processes import Job, Record, failure
 from .timing import measure
 from .workloads import MAIN, WORKLOADS, Batch
 
@@ -171,8 +171,8 @@ class Runner:
                     if timed
                     else {"first_call_s": round(time.perf_counter() - start, 2)}
                 )
-            except Exception as error:  # Stock and the peers fail in many ways, and that is a result.
-                entry["error"] = describe(error)
+            except Exception as error:
+                entry |= failure(self.job, error)
             call = None
         return self.record
 

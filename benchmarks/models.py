@@ -45,9 +45,7 @@ def _prepare(caches: str, is_cold: bool, job: Job, device: torch.device) -> Call
         if not (first - expected).norm() <= 2e-2 * expected.norm():
             raise ValueError("wrong result")
     except Exception as error:
-        if job.contender != "stock":  # Stock fails on these models, and that is a result.
-            raise
-        return functools.partial(dict, error=processes.describe(error))
+        return functools.partial(dict, processes.failure(job, error))
 
     def four_steps() -> None:
         for _ in range(4):

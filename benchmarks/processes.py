@@ -30,8 +30,11 @@ class Job(NamedTuple):
 Prepare = Callable[[Job, torch.device], Callable[[], Record]]
 
 
-def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
+def failure(job: Job, error: Exception) -> Record:
+    """Stock and the peers fail in many ways, and that is a result. A failure of ours ends the run."""
+    if job.has_plugin:
+        raise error
+    return {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"}
 
 
 def _wall_time(record: Record) -> float:

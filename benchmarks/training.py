@@ -167,7 +167,7 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
         for _ in range(80 if graphs else 5):
             step()
     except Exception as error:
-        failure = {"error": processes.describe(error)}
+        failure = processes.failure(job, error)
         return lambda: failure
 
     def steps(count: int = _STEPS) -> float:
