@@ -8,7 +8,7 @@ namespace inductor_nt {
 template <class Wide, class Stored, class Index, class Weight>
 struct Bag {
   using Vec = at::vec::Vectorized<Wide>;
-  static constexpr int64_t lanes = Vec::size(), ahead = 16, line = 64 / sizeof(Stored);
+  static constexpr int64_t lanes = Vec::size(), ahead = 32, line = 64 / sizeof(Stored);
   // Entries that are summed on their own first. Few, so that all their columns are read while their pages are hot.
   static constexpr int64_t piece = 16;
 
@@ -41,7 +41,7 @@ struct Bag {
     for (int64_t entry = first; entry < last; entry++) {
 #if defined(__GNUC__)
       if (const int64_t later = rows[std::min(entry + ahead, total - 1)]; has(later))
-        for (int64_t i = 0; i < count; i += line) __builtin_prefetch(table + later * width + column + i, 0, 2);
+        for (int64_t i = 0; i < count; i += line) __builtin_prefetch(table + later * width + column + i);
 #endif
       if (has(rows[entry])) body(table + rows[entry] * width + column, weights ? Wide(weights[entry]) : Wide(1));
     }
