@@ -14,7 +14,7 @@ from . import _primitives
 from ._aten import jagged_to_padded, padded_to_jagged
 from ._layout.sequences import lengths_of
 from ._ops import selection
-from ._ops.moves import require
+from ._ops.moves import lay_out, require
 from ._primitives.offsets.op import offsets_of
 
 Offsets = Sequence[Tensor]
@@ -71,8 +71,7 @@ def _complete_cumsum(t_in: Tensor) -> Tensor:
 
 
 def _offsets_range(offsets: Tensor, range_size: int) -> Tensor:
-    closed = torch.cat([offsets, offsets.new_full((1,), range_size)])
-    return _primitives.row_positions(closed, range_size)
+    return _primitives.row_positions(offsets, range_size)
 
 
 def _index_select(
@@ -87,8 +86,9 @@ def _slice(x_values: Tensor, x_lengths: Tensor, start: Tensor, slice_length: int
     if slice_length < 0:
         raise ValueError(f"inductor_nt: expected a slice_length of 0 or more, but got {slice_length}")
     start = require(start, (start >= 0) & (start <= x_lengths), "jagged_slice: start should be from 0 to len")
-    stop = start + (x_lengths - start).clamp(max=slice_length)
-    return selection.slice(x_values, offsets_of(x_lengths), start, stop)[0], stop - start
+    lengths = (x_lengths - start).clamp(max=slice_length)
+    source, target = offsets_of(x_lengths) + torch.nn.functional.pad(start, (0, 1)), lay_out(lengths, None)
+    return _primitives.repack(x_values, source, target.offsets, lengths, target.total, False), lengths
 
 
 def _vec_mul(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> Tensor:

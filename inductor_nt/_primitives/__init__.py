@@ -9,7 +9,7 @@ Unused rows, which lie outside every sequence, are never read, are written as ze
 from .convolve.op import segment_convolve, segment_correlate
 from .cumsum.op import segment_cumsum
 from .gather.op import gather_rows
-from .gather.repeated import gather_sequences
+from .gather.repeated import gather_sequences, sum_copies
 from .guards.op import checked_lengths, require
 from .matmul.op import contract, matmul
 from .offsets.op import row_positions, running_totals
@@ -50,5 +50,6 @@ __all__ = [
     "segment_softmax",
     "segment_ties",
     "softmax_gradient",
+    "sum_copies",
     "to_padded",
 ]

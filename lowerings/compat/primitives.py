@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
-from inductor_nt._plugin.changes import set_items
+from collections.abc import Callable
+
+from torch.fx import Graph
+
+from inductor_nt._plugin.changes import set_items, wrap
 from inductor_nt._plugin.patches import Patch
 
+from ..passes.copies import fold_copies
 from ..primitives import DECOMPOSITIONS, LOWERINGS
 from ._shared import DECOMPOSITION_TABLE, LOWERING_TABLE, read_by, set_decompositions
+
+
+def _stock_then_folds(stock: Callable[..., None], graph: Graph) -> None:
+    stock(graph)
+    fold_copies(graph)
+
 
 FEATURES = {
     "jagged kernels": [
@@ -20,6 +31,11 @@ FEATURES = {
             DECOMPOSITION_TABLE,
             set_decompositions(DECOMPOSITIONS),
             "ATen's two jagged conversions become ours, under inference mode too.",
+        ),
+        Patch(
+            "torch._inductor.fx_passes.post_grad.move_constructors_to_gpu",
+            wrap(_stock_then_folds),
+            "On a GPU, the gradient of chosen sequences is spelled out as a fold.",
         ),
     ]
 }

@@ -17,6 +17,7 @@ from torch.fx.node import map_arg
 from inductor_nt._kernels.launch import Decline
 from inductor_nt._layout.dtypes import HALF_OR_SINGLE
 from inductor_nt._primitives.guards.op import UNNAMED, require
+from inductor_nt._primitives.offsets.op import offsets_of
 
 from ..codegen.launcher import GraphLauncher
 from ..passes.fx_nodes import fake
@@ -74,6 +75,5 @@ def check_operands(**operands: tuple[Node | None, frozenset[torch.dtype]]) -> No
 def offsets_filling(lengths: Tensor, total: int, message: str) -> Tensor:
     """The offsets of sequences that must have `total` rows between them."""
     # A bad length counts as too many rows, so only the last end needs a check.
-    ends = torch.where(lengths < 0, total + 1, lengths.long().clamp(max=total + 1)).cumsum(0)
-    last = require(ends[-1:], ends[-1:] == total, None, UNNAMED, message)
-    return torch.nn.functional.pad(torch.minimum(ends, last), (1, 0))
+    offsets = offsets_of(torch.where(lengths < 0, total + 1, lengths.long().clamp(max=total + 1)))
+    return torch.minimum(offsets, require(offsets[-1:], offsets[-1:] == total, None, UNNAMED, message))

@@ -11,7 +11,7 @@ from inductor_nt._aten import CONVERSIONS
 from inductor_nt._primitives.planned import PLANNED
 
 from ..ir.registry import or_fallback
-from . import attention, convolve, gathers, offsets, padding, planned, reduce
+from . import attention, convolve, copies, gathers, offsets, padding, planned, reduce
 
 _LOWER: dict[Any, Callable[..., Any]] = {
     **{op: partial(planned.lower, row) for op, row in PLANNED.items()},
@@ -20,6 +20,7 @@ _LOWER: dict[Any, Callable[..., Any]] = {
     _primitives.from_padded: padding.from_padded,
     **convolve.LOWER,
     **gathers.LOWER,
+    _primitives.sum_copies: copies.sum_copies,
     **offsets.LOWER,
     _primitives.segment_reduce: reduce.segment_reduce,
     _primitives.segment_moments: reduce.segment_moments,

@@ -33,6 +33,7 @@ from ..ir.builder import (
 )
 from ..ir.operand import GraphOperand
 from ..ir.sequences import GraphSequences
+from .copies import copy_runs, is_plain_copy
 
 aten = torch.ops.aten
 
@@ -58,8 +59,11 @@ def broadcast(dense: Box, offsets: Box, lengths: Box | None, total: Size) -> Box
     size = [total, *trailing]
     if is_empty(batch, *size):
         return full(dense, size, 0)
+    sequences = GraphSequences(offsets, lengths, total)
+    if is_plain_copy(dense):
+        return copy_runs(dense, None, sequences)
     dense.realize_hint()  # Or it would be computed again for every row.
-    locate, load = GraphSequences(offsets, lengths, total).locator(), dense.make_loader()
+    locate, load = sequences.locator(), dense.make_loader()
     is_unmasked = _needs_no_mask(dense)
 
     def body(index: Index) -> Value:
@@ -77,12 +81,11 @@ def repack(values: Box, source: Box, target: Box, lengths: Box, total: Size, rev
     size = [total, *trailing]
     if is_empty(rows, lengths.get_size()[0], *size):
         return full(values, size, 0)
-    targets = GraphSequences(target, lengths, total)
-    locate, bounds, load = (
-        targets.locator(),
-        GraphSequences(source, lengths, rows).checked_bounds(),
-        values.make_loader(),
-    )
+    sources, targets = GraphSequences(source, lengths, rows), GraphSequences(target, lengths, total)
+    bounds = sources.checked_bounds()
+    if is_plain_copy(values) and not reverse:
+        return copy_runs(values, sources.offsets, targets)
+    locate, load = targets.locator(), values.make_loader()
 
     def body(index: Index) -> Value:
         row, *rest = index
@@ -121,6 +124,14 @@ def gather_rows(values: Box, rows: Box, distinct: bool) -> Box:
         return load_if(found, lambda: load([at, *index[rank:]]), 0, dtype)
 
     return pointwise(values, size, body)
+
+
+def gather_sequences(values: Box, rows: Box, starts: Box, sizes: Box, index: Box, target: Box) -> Box:
+    if is_empty(*values.get_size(), *rows.get_size(), *index.get_size()) or not is_plain_copy(values):
+        return gather_rows(values, rows, False)
+    return copy_runs(
+        values, gather_rows(starts, index, False), GraphSequences(target, None, *rows.get_size())
+    )
 
 
 def checked_lengths(offsets: Box, lengths: Box | None, total: Size) -> Box:
@@ -178,7 +189,7 @@ LOWER: dict[object, Callable[..., object]] = {
     _primitives.broadcast: broadcast,
     _primitives.repack: repack,
     _primitives.gather_rows: gather_rows,
-    _primitives.gather_sequences: lambda values, rows, *layouts: gather_rows(values, rows, False),
+    _primitives.gather_sequences: gather_sequences,
     _primitives.checked_lengths: checked_lengths,
     _primitives.require: require,
 }

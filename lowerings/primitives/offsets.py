@@ -30,13 +30,15 @@ def running_totals(counts: Box) -> Box:
     return lowering.lowerings[aten.cumsum.default](padded, 0)  # Padded first, it is one kernel.
 
 
-def row_positions(offsets: Box, total: Size) -> Box:
-    sequences, dtype = GraphSequences(offsets, None, total), offsets.get_dtype()
-    if is_empty(sequences.batch, total):
-        return full(offsets, [total], 0)
-    if (launch := GraphLauncher(sequences.device)).language == "cpp":
-        outputs = {"out": Output([total], dtype)}
-        return launch(Kernel("offsets/positions", sequences, outputs, context={"dtype": dtype}))[0]
+def row_positions(starts: Box, total: Size) -> Box:
+    dtype, launch = starts.get_dtype(), GraphLauncher(starts.get_device())
+    if is_empty(starts.get_size()[0], total):
+        return full(starts, [total], 0)
+    if launch.language == "cpp":
+        outputs, operands = {"out": Output([total], dtype)}, {"starts": GraphOperand(starts)}
+        return launch(Kernel("offsets/positions", None, outputs, operands, scalars={"total": total}))[0]
+    offsets = lowering.lowerings[aten.cat.default]([starts, full(starts, [1], total)])
+    sequences = GraphSequences(offsets, None, total)
     locate = sequences.locator()
 
     def body(index: Index) -> Value:

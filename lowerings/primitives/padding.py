@@ -6,8 +6,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import config, ir
-from torch._inductor.virtualized import V, ops
+from torch._inductor.virtualized import ops
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -30,16 +29,7 @@ from ..ir.builder import (
     scalar,
 )
 from ..ir.sequences import GraphSequences
-
-
-def _is_plain_cpu_copy(source: Box) -> bool:
-    """With nothing to fuse, copying whole rows beats Inductor's loops, which widen small dtypes to float."""
-    return (
-        source.get_device().type == "cpu"
-        and config.cpu_backend == "cpp"
-        and all(user.op == "output" for user in V.graph.current_node.users)
-        and ir.is_contiguous_storage_and_layout(source)
-    )
+from .copies import is_plain_copy
 
 
 def _bits(padding: Any, dtype: torch.dtype) -> int:
@@ -56,7 +46,7 @@ def to_padded(values: Box, offsets: Box, lengths: Box | None, width: Size, paddi
     size = [sequences.batch, width, *trailing]
     if is_empty(*size):
         return full(values, size, 0)
-    if not isinstance(padding, sympy.Expr) and not is_empty(total) and _is_plain_cpu_copy(values):
+    if not isinstance(padding, sympy.Expr) and not is_empty(total) and is_plain_copy(values):
         launch = GraphLauncher(sequences.device)
         return cpp_copy(
             launch, sequences, in_memory(values), Output(size, dtype), size, _bits(padding, dtype)
@@ -83,7 +73,7 @@ def from_padded(padded: Box, offsets: Box, lengths: Box | None, total: Size) -> 
     if is_empty(batch, width, *size):
         return full(padded, size, 0)
     sequences = GraphSequences(offsets, lengths, total)
-    if _is_plain_cpu_copy(padded):
+    if is_plain_copy(padded):
         launch, result = GraphLauncher(sequences.device), Output(size, padded.get_dtype())
         return cpp_copy(launch, sequences, in_memory(padded), result, padded.get_size())
     locate, load = sequences.locator(), padded.make_loader()

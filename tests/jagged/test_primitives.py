@@ -26,14 +26,15 @@ SAMPLES = {
     "segment_ties": ([ROWS], (*LAYOUT, True)),
     "segment_shares": ([ROWS], (*LAYOUT, False)),
     "running_totals": ([], (LAYOUT[1],)),
-    "row_positions": ([], (LAYOUT[0], FORM.total)),
+    "row_positions": ([], (LAYOUT[0][:-1], FORM.total)),
+    "sum_copies": ([(8, 2)], (*LAYOUT, torch.tensor([2, 1, 2]), torch.tensor([0, 4, 4, 8]), FORM.total)),
     "segment_softmax": ([ROWS], (*LAYOUT, False)),
     "segment_softmax log": ([ROWS], (*LAYOUT, True)),
     "segment_cumsum": ([ROWS], (*LAYOUT, True)),
     "matmul": ([ROWS, (3, 2, 3)], LAYOUT),
     "contract": ([ROWS, (FORM.total, 3)], LAYOUT),
 }
-CONSTANT = ("row_ids", "segment_ties", "segment_shares", "running_totals", "row_positions")
+CONSTANT = ("row_ids", "segment_ties", "segment_shares", "running_totals", "row_positions", "sum_copies")
 
 
 def sample(name, dtype=torch.float64):

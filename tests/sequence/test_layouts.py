@@ -6,7 +6,7 @@ import pytest
 import torch
 from harness.marks import full_but
 
-from inductor_nt import ops
+from inductor_nt import _primitives, ops
 
 
 def layouts(values, lengths, ascending, ids):
@@ -66,3 +66,19 @@ def test_running_totals_of_any_number_of_lengths(traced, target):
     for count in (traced, 2, 2048, 4100 if target.emulated else 700_000):
         lengths = torch.randint(2**20, (count,), dtype=torch.int32)
         assert run(lengths.to(target.device)).tolist() == [0, *itertools.accumulate((lengths * 3).tolist())]
+
+
+@pytest.mark.quick("cpu")
+@pytest.mark.parametrize("dtype", full_but([torch.int32, torch.int64], torch.int64), ids=str)
+def test_positions_from_starts(dtype, target):
+    run = target.compile(lambda starts, rows: _primitives.row_positions(starts + 2, len(rows)), dynamic=True)
+    for count, longest in ((7, 40), (2, 3), (300, 2), (150, 9) if target.emulated else (70_000, 20)):
+        lengths = torch.randint(longest, (count,))
+        starts = (lengths.cumsum(0) - lengths).to(target.device, dtype)
+        want = torch.cat([torch.zeros(2), *map(torch.arange, lengths)]).to(dtype)
+        got = run(starts, want.to(target.device))
+        assert got.dtype == dtype and torch.equal(got.cpu(), want)
+    if target.name == "cpu":
+        for starts in ([-3, 0, 1], [0, 5, 4], [0, 1, 90]):
+            with pytest.raises(RuntimeError, match="offsets must not decrease or leave the range"):
+                run(torch.tensor(starts, dtype=dtype), torch.ones(20, dtype=dtype))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..._layout.checks import check_offsets, check_size
+from ..._layout.checks import check_indices, check_size
 from ..library import define, is_traced
 from ..row_ids.op import positions
 
@@ -26,15 +26,17 @@ def offsets_of(lengths: Tensor) -> Tensor:
     return running_totals(lengths) if is_traced(lengths) else _totals(lengths)
 
 
-def _positions_fake(offsets: Tensor, total: int) -> Tensor:
-    check_offsets(offsets, None, offsets.device)
+def _positions_fake(starts: Tensor, total: int) -> Tensor:
+    check_indices("offsets", starts, starts.device)
     check_size("total", total)
-    return offsets.new_empty(total)
+    return starts.new_empty(total)
 
 
-# `positions` in the dtype of the offsets, for a caller that has no use for the row ids.
+def _positions(starts: Tensor, total: int) -> Tensor:
+    return positions(torch.cat([starts, starts.new_full((1,), total)]), None, total).to(starts.dtype)
+
+
+# Each row's position, in the dtype of the (B,) `starts`. The last sequence ends with the rows.
 row_positions = define(
-    "row_positions(Tensor offsets, SymInt total) -> Tensor",
-    eager=lambda offsets, total: positions(offsets, None, total).to(offsets.dtype),
-    fake=_positions_fake,
+    "row_positions(Tensor starts, SymInt total) -> Tensor", eager=_positions, fake=_positions_fake
 )
