@@ -15,6 +15,7 @@ from harness import disabled
 from inductor_nt.lowerings import compat
 
 import inductor_nt
+import inductor_nt._unpad.call  # Before the file of rows that it installs, which imports it.
 from inductor_nt import _compat
 from inductor_nt._plugin import changes, patches
 from inductor_nt._plugin.names import resolve
