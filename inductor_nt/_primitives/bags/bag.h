@@ -20,46 +20,50 @@ struct Bag {
 
   // Returns false if an entry is below `lowest`, or past the end of the table.
   bool sum(Wide* state, int64_t start, int64_t end) const {
-    if (std::any_of(rows + start, rows + end, [&](int64_t row) { return row < lowest || row >= height; })) return false;
+    bool is_valid = true;
     for (int64_t first = start; first == start || first < end; first += piece) {
-      const int64_t last = std::min(first + piece, end), column = add_vectors<8>(state, 0, first, last, first > start);
+      const int64_t last = std::min(first + piece, end), column = add_vectors<8>(state, 0, first, last, first > start, is_valid);
       if (column == width) continue;
       if (first == start) std::fill(state + column, state + width, Wide(0));
-      each(column, width - column, first, last, [&](const Stored* row, Wide weight) {
+      is_valid &= each(column, width - column, first, last, [&](const Stored* row, Wide weight) {
         for (int64_t i = 0; i < width - column; i++) state[column + i] += Wide(row[i]) * weight;
       });
     }
-    return true;
+    return is_valid;
   }
 
  private:
   bool has(int64_t row) const { return uint64_t(row) < uint64_t(height); }
 
-  // Calls body(`count` elements of the entry's row from `column` on, its weight) for each entry.
+  // Calls body(`count` elements of the entry's row from `column` on, its weight) for each entry, and returns what
+  // `sum` does.
   template <class Body>
-  C10_ALWAYS_INLINE void each(int64_t column, int64_t count, int64_t first, int64_t last, Body body) const {
+  C10_ALWAYS_INLINE bool each(int64_t column, int64_t count, int64_t first, int64_t last, Body body) const {
+    bool is_valid = true;
     for (int64_t entry = first; entry < last; entry++) {
 #if defined(__GNUC__)
       if (const int64_t later = rows[std::min(entry + ahead, total - 1)]; has(later))
         for (int64_t i = 0; i < count; i += line) __builtin_prefetch(table + later * width + column + i);
 #endif
       if (has(rows[entry])) body(table + rows[entry] * width + column, weights ? Wide(weights[entry]) : Wide(1));
+      else if (rows[entry] < lowest || rows[entry] >= height) is_valid = false;
     }
+    return is_valid;
   }
 
   // Takes `count` vectors of columns at a time, in registers, and then fewer. Returns the first column left.
   template <int count>
-  int64_t add_vectors(Wide* state, int64_t column, int64_t first, int64_t last, bool adds) const {
+  int64_t add_vectors(Wide* state, int64_t column, int64_t first, int64_t last, bool adds, bool& is_valid) const {
     for (; column + count * lanes <= width; column += count * lanes) {
       Vec sums[count];
       c10::ForcedUnroll<count>{}([&](auto i) { sums[i] = Vec(0); });
-      each(column, count * lanes, first, last, [&](const Stored* row, Wide weight) {
+      is_valid &= each(column, count * lanes, first, last, [&](const Stored* row, Wide weight) {
         c10::ForcedUnroll<count>{}([&](auto i) { sums[i] = at::vec::fmadd(load(row + i * lanes), Vec(weight), sums[i]); });
       });
       Wide* to = state + column;
       c10::ForcedUnroll<count>{}([&](auto i) { (adds ? Vec::loadu(to + i * lanes) + sums[i] : sums[i]).store(to + i * lanes); });
     }
-    if constexpr (count > 1) return add_vectors<count / 2>(state, column, first, last, adds); else return column;
+    if constexpr (count > 1) return add_vectors<count / 2>(state, column, first, last, adds, is_valid); else return column;
   }
 
   static Vec load(const Stored* from) {
