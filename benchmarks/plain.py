@@ -18,7 +18,7 @@ from . import processes
 from .ops import environment
 from .processes import Job, Record
 from .report import by_row, cell, markdown, time_of
-from .timing import measure
+from .timing import measure_with_graphs
 from .workloads import WORKLOADS, Batch
 
 fbgemm = torch.ops.fbgemm
@@ -38,6 +38,7 @@ class Layout:
             ranks = (TABLE_ROWS ** torch.rand(batch.total)).long() - 1
             self.ids = torch.randperm(TABLE_ROWS)[ranks]
             self.chosen = torch.randint(batch.size, (batch.size,))
+        self.skipped = self.lengths // 4
         self.chosen_total = int(self.lengths[self.chosen].sum())
 
 
@@ -79,7 +80,7 @@ CASES = {
         ("values",),
     ),
     "fbgemm jagged_slice": Case(
-        lambda at, column: fbgemm.jagged_slice(column, at.lengths, at.lengths // 4, 256)[0], ("column",)
+        lambda at, column: fbgemm.jagged_slice(column, at.lengths, at.skipped, 256)[0], ("column",)
     ),
 }
 
@@ -87,7 +88,7 @@ CASES = {
 def jobs(device: torch.device) -> list[Job]:
     has_fbgemm = device.type == "cpu" and importlib.util.find_spec("fbgemm_gpu") is not None
     cases = [name for name in CASES if has_fbgemm or not name.startswith("fbgemm")]
-    every = (Job(workload, name, who) for workload in _WORKLOADS for name in cases for who in _CONTENDERS)
+    every = (Job(workload, name, who) for workload in _WORKLOADS for name in cases for who in _CONTENDERS[:2])
     return [job for job in every if job[1:] != ("fbgemm jagged_slice", "stock")]  # It does not compile.
 
 
@@ -120,36 +121,47 @@ def _check(job: Job, call: Callable[..., Tensor], device: torch.device) -> None:
 def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
     if job.case.startswith("fbgemm"):
         importlib.import_module("fbgemm_gpu")
-    call = eager = CASES[job.case].call
-    if job.contender != "stock eager":
-        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
-        call = torch.compile(lambda *given: eager(*given), fullgraph=True, dynamic=False)
-        _check(job, call, device)
+    eager = CASES[job.case].call
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
+    compiled = torch.compile(lambda *given: eager(*given), fullgraph=True, dynamic=False)
+    _check(job, compiled, device)
 
-    def timer() -> Record:
-        at, operands = _operands(job, device)
+    def times(call: Callable[..., Tensor], at: Layout, operands: list[Tensor]) -> Record:
         with torch.no_grad():
             seed = torch.ones_like(call(at, *operands))
-            record = {"forward": measure(lambda: call(at, *operands), device, seconds=0.1)}
+            record = {"forward": measure_with_graphs(lambda: call(at, *operands), device, 0.1)}
         if operands:
-            record["both"] = measure(lambda: _both_passes(call, at, operands, seed), device, seconds=0.1)
+            record["both"] = measure_with_graphs(lambda: _both_passes(call, at, operands, seed), device, 0.1)
         return record
+
+    def timer() -> Record:
+        """The plugin leaves eager calls alone, so they are timed right after ours, on the same memory."""
+        given = _operands(job, device)
+        return times(compiled, *given) | ({"eager": times(eager, *given)} if job.has_plugin else {})
 
     return timer
 
 
 def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
     with patch.dict(os.environ, environment(device)):
-        return processes.run(_prepare, chosen, device, workers, rounds=1 if device.type == "cuda" else 5)
+        records = processes.run(_prepare, chosen, device, workers, rounds=1 if device.type == "cuda" else 9)
+    ours = [record for record in records if "eager" in record]
+    eager = [record.pop("eager") for record in ours]
+    return records + [record | timed | {"contender": "stock eager"} for record, timed in zip(ours, eager)]
 
 
 def table(records: Sequence[Record]) -> str:
+    def times(entry: Record | None) -> str:
+        has_both = entry and "graph_us" in entry
+        return f"{cell(entry)} ({cell(entry, 'wall_us')})" if has_both else cell(entry)
+
     lines = []
     for row, entries in by_row(records).items():
         lines.append(list(row))
         for passes in ("forward", "both"):
             timed = [entries.get(who, {}).get(passes) for who in _CONTENDERS]
-            ours, stock, _ = map(time_of, timed)
-            lines[-1] += [*map(cell, timed), f"{ours / stock:.2f}" if ours and stock else ""]
-    columns = [f"{x}, {who}" for x in ("Forward", "Both passes") for who in (*_CONTENDERS, "ours / stock")]
+            ours, *others = map(time_of, timed)
+            best = min(filter(None, others), default=None)
+            lines[-1] += [*map(times, timed), f"{ours / best:.2f}" if ours and best else ""]
+    columns = [f"{x}, {who}" for x in ("Forward", "Both passes") for who in (*_CONTENDERS, "ours / best")]
     return "In µs:\n\n" + markdown(["Workload", "Op", *columns], lines, labels=2)

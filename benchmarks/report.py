@@ -25,8 +25,8 @@ def as_json(results: dict[str, Any]) -> str:
 
 
 def time_of(entry: Record | None) -> float | None:
-    """Kernel time where there is one, else wall time."""
-    return entry.get("kernel_us", entry.get("wall_us")) if entry else None
+    """The time in kernels or in generated code, where there is one, else wall time."""
+    return next((entry[key] for key in ("kernel_us", "graph_us", "wall_us") if key in (entry or {})), None)
 
 
 def by_row(

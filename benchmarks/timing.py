@@ -7,8 +7,10 @@ import statistics
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from torch._inductor.output_code import CompiledFxGraph
 from torch.profiler import ProfilerActivity, profile
 
 
@@ -66,6 +68,28 @@ def measure(call: Callable[[], Any], device: torch.device, seconds: float = 0.5)
     if 0 < count <= 8:
         result["kernels_us"] = [round(statistics.mean(times[i::count]), 1) for i in range(count)]
     return result
+
+
+def measure_with_graphs(call: Callable[[], Any], device: torch.device, seconds: float) -> dict[str, Any]:
+    """`measure`, and on the CPU the median time inside generated code, which stands for a GPU's kernel time."""
+    if device.type != "cpu":
+        return measure(call, device, seconds)
+    stock, spent = CompiledFxGraph.__call__, []
+
+    def clocked(graph: CompiledFxGraph, inputs: Any) -> Any:
+        start = time.perf_counter()
+        result = stock(graph, inputs)
+        spent[-1] += time.perf_counter() - start
+        return result
+
+    def counted() -> None:
+        spent.append(0.0)
+        call()
+
+    with patch.object(CompiledFxGraph, "__call__", clocked):
+        result = measure(counted, device, seconds)
+    # The first call warms up, and the last is profiled.
+    return result | ({"graph_us": round(statistics.median(spent[1:-1]) * 1e6, 1)} if any(spent) else {})
 
 
 def _cpu_peak(call: Callable[[], Any]) -> int:
