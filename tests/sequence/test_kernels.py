@@ -1,6 +1,7 @@
 """Sorts, scans, convolution and pooling on plain tensors: their ATen forms, and their kernels."""
 
 import functools
+from random import Random
 
 import pytest
 import torch
@@ -259,11 +260,23 @@ def test_many_taps_in_eager_kernels(name, gpu):  # noqa: F811
     assert check({name: MANY_TAPS[name]}, LONG, torch.float32, gpu)
 
 
+@pytest.mark.parametrize("seed", full_but(range(6), 0))
+def test_many_taps_wherever_chunks_end(seed, gpu):  # noqa: F811
+    """Chunks end inside sequences, at their ends, and among empty ones."""
+    draw = Random(seed)
+    sizes = [draw.choice([0, 1, 17, draw.randint(100, 140), draw.randint(100, 300)]) for _ in range(5)]
+    sizes = [*sizes[:2], *[0] * 12, *sizes[2:], 400]
+    case = list(MANY_TAPS.values())[seed % 3]
+    with torch.no_grad():
+        form = Form(tuple(sizes), (33,), holes=seed % 2 == 0, margins=seed < 4)
+        assert check({"conv": case}, form, torch.float32, gpu)
+
+
 @pytest.mark.full
 def test_many_taps_compiled(target):
     assert check(MANY_TAPS, LONG, torch.float32, target.device, target.compile)
     if target.name == "cuda":
-        assert any("SLIDES: tl.constexpr = True" in source for source in target.sources)
+        assert any("TOLL: tl.constexpr" in source for source in target.sources)
 
 
 SMALL = Form(sizes=(3, 0, 4), trailing=(2,), holes=True, margins=True)

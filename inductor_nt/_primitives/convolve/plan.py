@@ -6,6 +6,7 @@ sequences in its chunk. For a correlation each chunk leaves a partial sum, and t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,8 @@ from ..._layout.tiles import block, ceil_div
 
 _MOST_TAPS = 128  # Triton keeps every weight in a register.
 _FEW_TAPS = 8
-_PROGRAMS = 2048  # Just under two waves of an H100.
+_UNROLL, _GROUP, _TALLEST = 16, 8, 1280
+_PROGRAMS = 1056  # One wave of an H100.
 _MOST_PARTIAL_SUMS = {"triton": 1024, "cpp": 64, "metal": 256}
 
 
@@ -56,16 +58,18 @@ def _triton_constants(sequences: Sequences, values: Operand, taps: Taps, convolv
     while unroll > 1 and (len(taps.reach(unroll)) > registers // 512 or unroll * taps.count > 512):
         unroll //= 2
     wide = str(accumulator(values.dtype)).replace("torch", "tl")
-    sizes = {"ROWS": rows, "COLUMNS": columns, "UNROLL": unroll, "HEIGHT": 64 * rows, "SLIDES": False}
+    sizes = {"ROWS": rows, "COLUMNS": columns, "UNROLL": unroll, "HEIGHT": 64 * rows}
     # The loop is tuned for NVIDIA's compiler, and crashes Intel's Triton 3.3.
     is_plain = (
         device.vendor == "nvidia" and convolves and rows == taps.stride == taps.spread == taps.dilation == 1
     )
     # Each sequence and each chunk takes a step for every tap before its first output.
     if is_plain and _FEW_TAPS < taps.count <= min(sequences.mean_length // 2, 64):
-        chunks = _PROGRAMS // ceil_div(width, columns)
-        height = min(max(ceil_div(known(sequences.total, 256 * chunks), max(chunks, 1)), 128), 512)
-        sizes |= {"UNROLL": 16, "HEIGHT": height, "SLIDES": True}
+        toll = taps.count // 2 + _UNROLL // 2
+        chunks = max(_PROGRAMS // ceil_div(width, columns), 1)
+        cost = known(sequences.total, 256 * chunks) * (1 + toll / sequences.mean_length)
+        height = min(max(math.ceil(1.01 * cost / chunks), 128), _TALLEST)
+        sizes |= {"UNROLL": _UNROLL, "HEIGHT": height, "TOLL": toll, "GROUP": _GROUP}
     return {**sizes, "WARPS": 1, "ACC_TYPE": wide}
 
 
@@ -85,15 +89,13 @@ def _convolve(
         constants = dict.fromkeys(("COLUMNS", "THREADS"), block(values.typical[1], 1, 64))
     height = constants.pop("HEIGHT", 64)
     if "weight" in other:
-        chunks, result = (
-            ceil_div(sequences.total, height),
-            Output([sequences.total, values.width], values.dtype),
-        )
+        chunks = ceil_div(sequences.total + constants.get("TOLL", 0) * (sequences.batch + 1), height)
+        result = Output([sequences.total, values.width], values.dtype)
     else:
         chunks = block(known(sequences.total, 2**30) // height, 1, _MOST_PARTIAL_SUMS[launch.language])
         result = Output([chunks, taps.count + 1, values.width], accumulator(values.dtype))
     kernel = Kernel(
-        "convolve/convolve",
+        "convolve/slide" if "TOLL" in constants else "convolve/convolve",
         sequences,
         {"out": result},
         {"values": values if taps.count <= _FEW_TAPS else values.stored(values.size), **other},
