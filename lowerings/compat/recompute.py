@@ -28,6 +28,8 @@ def _with_our_gathers(stock: Callable[[], Any]) -> Any:
     for op in _CHEAP:
         op_types.fusible_ops.add(op.overloadpacket)
         op_types.recomputable_ops.add(op.overloadpacket)
+    # As for `expand`, no heuristic may then forbid it. One does wherever computed offsets serve on both sides of a fold.
+    op_types.view_ops.add(_primitives.broadcast.overloadpacket)
     return op_types
 
 
@@ -37,7 +39,7 @@ FEATURES = {
             "torch._functorch.partitioners.get_default_op_list",
             wrap(_with_our_gathers),
             "The partitioner would save an (N, D) broadcast of a (B, D) tensor for backward.",
-            reads=["torch._functorch.partitioners.OpTypes: fusible_ops recomputable_ops"],
+            reads=["torch._functorch.partitioners.OpTypes: fusible_ops recomputable_ops view_ops"],
         )
     ]
 }

@@ -53,6 +53,22 @@ def test_it_fuses_and_its_gradient_has_no_atomics(target):
 
 
 @pytest.mark.targets("cpu")
+def test_no_repeated_rows_are_saved_for_the_gradient(target):
+    def softmax(x, repeats):
+        def spread(rows, reduce):
+            return torch.segment_reduce(rows, reduce, lengths=repeats).repeat_interleave(
+                repeats, 0, output_size=900
+            )
+
+        weights = (x - spread(x.detach(), "max")).exp()
+        return weights / spread(weights, "sum")
+
+    x, shapes = trained(900, 4).to(target.device), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: shapes.append(saved.shape), lambda _: None):
+        target.compile(softmax)(x, REPEATS.to(target.device) * 100)
+    assert shapes.count(x.shape) == 1  # The weights.
+
+
 def test_bad_repeats_raise(target):
     """As in eager mode. Stock's compiled code returns made-up rows, and ATen's kernel can corrupt the heap."""
     run = target.compile(repeat(0, 4))
