@@ -51,7 +51,7 @@ def rewrite(node: Node) -> None:
     rows, offsets, counts = inline(node, _bags, table=table, indices=indices, offsets=offsets, **options)
     bags = {"rows": rows, "offsets": offsets}
     if mode == _MAX:
-        result, chosen = inline(node, _largest, table=table, counts=counts, **bags)
+        result, rows, chosen = inline(node, _largest, table=table, counts=counts, **bags)
     else:
         bags["counts"] = counts if mode == _MEAN else None
         # With no padding to leave out, the forward pass reads the indices as they are.
@@ -66,7 +66,7 @@ def rewrite(node: Node) -> None:
         if gradient.target is _OF_WEIGHTS:
             replace(gradient, _weights_gradient, grad=grad, table=table, rows=rows, offsets=offsets)
         elif mode == _MAX:
-            replace(gradient, _largest_gradient, grad=grad, chosen=chosen, height=height)
+            replace(gradient, _largest_gradient, grad=grad, rows=rows, chosen=chosen, height=height)
         else:
             replace(gradient, _sums_gradient, grad=grad, weights=weights, height=height, **bags)
 
@@ -132,28 +132,29 @@ def _weights_gradient(grad: Tensor, table: Tensor, rows: Tensor, offsets: Tensor
     return products.sum(1).masked_fill(rows < 0, 0).to(grad.dtype)
 
 
-def _largest(table: Tensor, rows: Tensor, offsets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """The maxima, and the row of the table that each came from, or -1.
+def _largest(table: Tensor, rows: Tensor, offsets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The maxima, the checked rows, and the entry that each maximum came from, or -1.
 
     ATen starts from a bag's first entry and moves on only to a greater one. So the first of equals wins, and a NaN
     wins only if it comes first.
     """
     rows, places = checked_rows(table, rows), torch.arange(rows.shape[0], device=rows.device)
-    first = ops.amin(torch.where(rows >= 0, places, rows.shape[0]), offsets)
-    first_rows = torch.where(counts > 0, gather_rows(rows, first, False), -1)
-    head = gather_rows(table, first_rows, False)
+    first = torch.where(counts > 0, ops.amin(torch.where(rows >= 0, places, rows.shape[0]), offsets), -1)
+    head = gather_rows(table, torch.where(counts > 0, gather_rows(rows, first, False), -1), False)
 
     entries = gather_rows(table, rows, False)
     entries = entries.masked_fill(entries.isnan() | (rows < 0)[:, None], -math.inf)
     peak, place = ops.amax(entries, offsets), offsets[:-1, None] + ops.argmax(entries, offsets)
     keeps_head = (counts == 0)[:, None] | head.isnan() | (peak == -math.inf)
-    chosen = torch.where(keeps_head, first_rows[:, None], gather_rows(rows, place, False))
-    return torch.where(keeps_head, head, peak), chosen
+    chosen = torch.where(keeps_head, first[:, None], place)
+    if statically_known_true(rows.shape[0] < 2**31):
+        chosen = chosen.int()
+    return torch.where(keeps_head, head, peak), rows, chosen
 
 
-def _largest_gradient(grad: Tensor, chosen: Tensor, height: int) -> Tensor:
+def _largest_gradient(grad: Tensor, rows: Tensor, chosen: Tensor, height: int) -> Tensor:
     wide = grad.to(accumulator(grad.dtype)).masked_fill(chosen < 0, 0)
     # Empty bags add their zeros to different rows, or the atomics would queue at one.
     spare = torch.arange(grad.shape[0], device=grad.device)[:, None] % height
-    sums = wide.new_zeros(height, grad.shape[1]).scatter_add(0, torch.where(chosen < 0, spare, chosen), wide)
-    return sums.to(grad.dtype)
+    index = torch.where(chosen < 0, spare, gather_rows(rows, chosen, False))
+    return wide.new_zeros(height, grad.shape[1]).scatter_add(0, index, wide).to(grad.dtype)
