@@ -32,6 +32,9 @@ class EagerOperand:
     def stored(self, size: Sequence[Size]) -> EagerOperand:
         return EagerOperand(self.tensor.reshape(size))
 
+    def buffer(self) -> Tensor:
+        return self.tensor
+
 
 class EagerLauncher:
     """With `blocks`, plans get those in place of their own, which is how they are timed."""

@@ -61,6 +61,9 @@ class Operand(Protocol):
     def stored(self, size: Sequence[Size]) -> Operand:
         """Reshaped, and computed beforehand, for a kernel that reads each element many times."""
 
+    def buffer(self) -> Buffer:
+        """The memory of one that is `stored`, for a kernel that needs addresses."""
+
 
 class Output(NamedTuple):
     """A new contiguous tensor."""

@@ -43,6 +43,12 @@ def limits_of(device: torch.device) -> Limits:
 
 
 @functools.cache
+def processors(device: torch.device) -> int:
+    """Of an NVIDIA GPU. Triton's interpreter gets a few."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+
+
+@functools.cache
 def _nearest(device: torch.device) -> str:
     """The device's own row, or one that asks no more of it."""
     if device.type == "xpu":

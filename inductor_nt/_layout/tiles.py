@@ -41,6 +41,14 @@ def ceil_div(size: Size, by: int) -> Size:
     return CeilDiv(size, by)
 
 
+def at_most(size: Size, most: int) -> Size:
+    if isinstance(size, int):
+        return min(size, most)
+    from torch.utils._sympy.functions import Min
+
+    return Min(size, most)
+
+
 def slots(sequences: Sequences, tile: int) -> Size:
     return floor_div(sequences.total, tile) + 1
 

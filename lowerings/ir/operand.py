@@ -72,6 +72,9 @@ class GraphOperand:
         self._tensor.realize()
         return GraphOperand(view(self._tensor, size))
 
+    def buffer(self) -> Box:
+        return ir.ExternKernel.realize_input(self._tensor)
+
     def load(self, index: Index, sequence: Size = None) -> Value:
         if self._row_ids is None or sequence is None:
             return self._load(index)

@@ -169,7 +169,8 @@ def _elementwise(function, *args):
 
 
 def _inline_asm(asm, constraints, args, dtype, is_pure, pack):
-    """The one instruction that our kernels write themselves."""
+    """The instructions that our kernels write themselves. A prefetch reads a byte, so that its bounds are checked."""
+    asm = asm.replace("prefetch.global.L2 [$1];", "ld.global.nc.u8 $0, [$1];")
     if not (match := re.fullmatch(r"ld\.global\.nc\.u(\d+) \$0, \[\$1\];", asm)):
         raise Rejected(f"the interpreter does not know the instruction {asm}")
     (addresses,), word = args, getattr(tl, f"uint{match[1]}")

@@ -90,6 +90,17 @@ def check(cases, form, dtype, device, wrap=lambda fn: fn, edit=None):
     return len(cases)
 
 
+def one_graph(target):
+    """A `wrap` for several checks of the same cases, which then share code with symbolic sizes."""
+    made = []
+
+    def wrap(function):
+        made.append(target.compile(function, dynamic=True))
+        return made[0]
+
+    return wrap
+
+
 def assert_generated(target, allowed=()):
     """Nothing ran outside generated kernels but these dense ops, and on the CPU the checks."""
     dense = {"aten.sort.stable", "aten.cumsum.default", "aten.searchsorted.Tensor", *allowed}

@@ -7,7 +7,7 @@ from jagged.batches import Form, random
 
 from inductor_nt import _primitives, ops
 
-from .plain import FORMS, HOLES, Case, assert_generated, check
+from .plain import FORMS, HOLES, Case, assert_generated, check, one_graph
 
 pytestmark = pytest.mark.targets("cpu")
 # One sequence has several tiles, and there is enough work for several threads.
@@ -49,14 +49,9 @@ def test_forms(form, target):
     "dtype", full_but([torch.bool, torch.int64, torch.bfloat16], torch.bfloat16), ids=str
 )
 def test_dtypes_with_symbolic_sizes(dtype, target):
-    runs = []
-
-    def compile_once(function):
-        runs.append(target.compile(function, dynamic=True))
-        return runs[0]
-
+    compiled = one_graph(target)
     for form in (HOLES, HOLES._replace(sizes=(0, 300, 2, 2, 9, 0, 1), trailing=(19,))):
-        assert check(CASES, form, dtype, "cpu", compile_once)
+        assert check(CASES, form, dtype, "cpu", compiled)
 
 
 def test_the_sum_of_copies_takes_its_producer(target):

@@ -13,7 +13,7 @@ from jagged.test_eager_kernels import gpu, launched  # noqa: F401
 from inductor_nt import _primitives, ops
 
 from . import test_moves
-from .plain import FORMS, HOLES, Case, assert_generated, check, pattern
+from .plain import FORMS, HOLES, Case, assert_generated, check, one_graph, pattern
 
 
 def along(name, *args, result="rows", **options):
@@ -277,6 +277,17 @@ def test_many_taps_compiled(target):
     assert check(MANY_TAPS, LONG, torch.float32, target.device, target.compile)
     if target.name == "cuda":
         assert any("TOLL: tl.constexpr" in source for source in target.sources)
+
+
+@pytest.mark.full
+@pytest.mark.targets("cuda")
+def test_many_taps_with_other_sizes_than_were_traced(target):
+    compiled = one_graph(target)
+    with torch.no_grad():
+        for sizes in ((90, 150, 13), (3, 0, 1, 2, 5), (700, 2)):
+            form = Form(sizes, (34,))
+            assert check({"same": MANY_TAPS["same"]}, form, torch.float32, target.device, compiled)
+    assert ["TOLL: tl.constexpr" in source for source in target.sources] == [True]
 
 
 SMALL = Form(sizes=(3, 0, 4), trailing=(2,), holes=True, margins=True)
