@@ -73,12 +73,13 @@ def _as_sliding(kernel: Kernel, sequences: Sequences, taps: Taps) -> Kernel:
     chunks = max(programs // ceil_div(values.typical[1], columns), 1)
     toll = taps.count // 2 + 12  # In rows: the steps past a sequence's end, and the wait for its first loads.
     cost = sequences.total + toll * (sequences.batch + 1)
+    points = ceil_div(columns * values.dtype.itemsize, 64)  # A prefetch for each 64 bytes of a row.
     constants = {"UNROLL": 16, "GROUP": 4, "AHEAD": 32, "TOLL": toll, "LEAST_HEIGHT": 128}
     return dataclasses.replace(
         kernel,
         template="convolve/slide",
         items=at_most(ceil_div(cost, constants["LEAST_HEIGHT"]), chunks),
-        constants={**kernel.constants, **constants, "POINTS": columns * values.dtype.itemsize // 64},
+        constants={**kernel.constants, **constants, "POINTS": points},
         buffers={**kernel.buffers, "memory": values.buffer()},
         scalars={"height": ceil_div(cost, chunks)},
     )
