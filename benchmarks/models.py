@@ -45,6 +45,8 @@ def _prepare(caches: str, is_cold: bool, job: Job, device: torch.device) -> Call
         if not (first - expected).norm() <= 2e-2 * expected.norm():
             raise ValueError("wrong result")
     except Exception as error:
+        if job.contender == "padded":  # It is our own example too.
+            raise
         return functools.partial(dict, processes.failure(job, error))
 
     def four_steps() -> None:

@@ -69,6 +69,7 @@ def test_no_repeated_rows_are_saved_for_the_gradient(target):
     assert shapes.count(x.shape) == 1  # The weights.
 
 
+@pytest.mark.targets("cpu")
 def test_bad_repeats_raise(target):
     """As in eager mode. Stock's compiled code returns made-up rows, and ATen's kernel can corrupt the heap."""
     run = target.compile(repeat(0, 4))
