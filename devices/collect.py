@@ -83,8 +83,11 @@ def _compiled_launches(found: list[Spec]) -> contextlib.AbstractContextManager[A
 
         def run(self, *args: Any, **kwargs: Any) -> None:
             meta = self.launch["triton_meta"]
-            # Inductor tunes the blocks of its own kernels on the device. These are of a usual size.
-            blocks = {name: 256 if name == self.blocks[-1] else 1 for name in self.blocks}
+            # Inductor tunes the blocks of its own kernels on the device. These are of a usual size: a reduction that
+            # has no block of its own holds whole rows, and takes one.
+            blocks = dict.fromkeys(self.blocks, 1)
+            if blocks and ("r0_numel" not in self.signature or "R0_BLOCK" in blocks):
+                blocks[self.blocks[-1]] = 256
             constants = {**meta["constants"], **self.config, **blocks}
             aligned = [index for (index,), facts in meta["configs"][0].items() if facts]
             found.append(_spec(self.function, self.signature, constants, aligned, debug=True, **self.options))
