@@ -38,6 +38,7 @@ def programs(device: str) -> Iterator[Program]:
     sizes = {
         "matmul": [(128, torch.bfloat16), (128, torch.float32)],
         "standardise": [(128, torch.bfloat16)],
+        "index_select": [(128, torch.bfloat16)],
         "conv1d of 31 taps": [(128, torch.bfloat16)],
         "causal attention": [
             (64, torch.float16),

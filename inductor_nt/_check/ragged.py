@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 
 import torch
@@ -102,6 +103,15 @@ def _moves(batch: Batch) -> Iterator[Case]:
         lambda offsets, x: ops.diff(x, offsets, total=shorter)[0],
         lambda x: torch.cat(batch.each(lambda each: each[1:] - each[:-1], x)),
         lambda mask, x: x.diff(dim=1),
+    )
+    # The last sequence is left out, and the first is chosen often enough for its gradient to have partial sums.
+    picks = [*reversed(range(batch.size - 1)), *[0] * 40]
+    chosen = sum(batch.lengths[b] for b in picks)
+    yield Case(
+        "index_select",
+        lambda: [*batch.floats(batch.rows)(), torch.tensor(picks)],
+        lambda offsets, x, index: ops.index_select(x, offsets, index, total=chosen)[0],
+        lambda x, index: torch.cat(operator.itemgetter(*picks)(x.split(batch.lengths))),
     )
 
 

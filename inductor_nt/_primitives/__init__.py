@@ -9,7 +9,7 @@ Unused rows, which lie outside every sequence, are never read, are written as ze
 from .convolve.op import segment_convolve, segment_correlate
 from .cumsum.op import segment_cumsum
 from .gather.op import gather_rows
-from .gather.repeated import gather_sequences, sum_copies
+from .gather.repeated import gather_sequences, sum_copies, sum_groups
 from .guards.op import checked_lengths, require
 from .matmul.op import contract, matmul
 from .offsets.op import row_positions, running_totals
@@ -51,5 +51,6 @@ __all__ = [
     "segment_ties",
     "softmax_gradient",
     "sum_copies",
+    "sum_groups",
     "to_padded",
 ]

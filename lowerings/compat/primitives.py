@@ -9,14 +9,14 @@ from torch.fx import Graph
 from inductor_nt._plugin.changes import set_items, wrap
 from inductor_nt._plugin.patches import Patch
 
-from ..passes.copies import fold_copies
+from ..passes.copies import group_copies
 from ..primitives import DECOMPOSITIONS, LOWERINGS
 from ._shared import DECOMPOSITION_TABLE, LOWERING_TABLE, read_by, set_decompositions
 
 
-def _stock_then_folds(stock: Callable[..., None], graph: Graph) -> None:
+def _stock_then_groups(stock: Callable[..., None], graph: Graph) -> None:
     stock(graph)
-    fold_copies(graph)
+    group_copies(graph)
 
 
 FEATURES = {
@@ -34,8 +34,8 @@ FEATURES = {
         ),
         Patch(
             "torch._inductor.fx_passes.post_grad.move_constructors_to_gpu",
-            wrap(_stock_then_folds),
-            "On a GPU, the gradient of chosen sequences is spelled out as a fold.",
+            wrap(_stock_then_groups),
+            "On a GPU, the gradient of chosen sequences starts with a sort of their numbers.",
         ),
     ]
 }

@@ -1,19 +1,20 @@
-"""Only the CPU has a kernel for the gradient of chosen sequences. Elsewhere it is a fold, which shares out the work
-however often one sequence was chosen."""
+"""The gradient of chosen sequences. The CPU's kernel finds each sequence's copies itself. A GPU sorts them first."""
 
 from __future__ import annotations
 
 from torch.fx import Graph
 
-from inductor_nt._primitives.gather.repeated import sum_copies, sum_copies_by_folding
+from inductor_nt._primitives.gather.repeated import sum_copies, sum_in_groups
 
 from ..plain.rewriting import FLOATS, replace
 from ..primitives.copies import is_cpp
 from .fx_nodes import fake, named_arguments
 
 
-def fold_copies(graph: Graph) -> None:
+def group_copies(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=sum_copies):
-        if not is_cpp(fake(node).device) or fake(node).dtype not in FLOATS:
-            replace(node, sum_copies_by_folding, **named_arguments(node))
+        device, is_float = fake(node).device, fake(node).dtype in FLOATS
+        if not (is_cpp(device) and is_float):
+            has_kernel = is_float and device.type in ("cuda", "xpu")
+            replace(node, sum_in_groups, has_kernel=has_kernel, **named_arguments(node))
             graph.erase_node(node)

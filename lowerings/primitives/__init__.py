@@ -21,6 +21,7 @@ _LOWER: dict[Any, Callable[..., Any]] = {
     **convolve.LOWER,
     **gathers.LOWER,
     _primitives.sum_copies: copies.sum_copies,
+    _primitives.sum_groups: copies.sum_groups,
     **offsets.LOWER,
     _primitives.segment_reduce: reduce.segment_reduce,
     _primitives.segment_moments: reduce.segment_moments,

@@ -1,5 +1,5 @@
-"""Moves of whole sequences on the CPU. With nothing to fuse, copying runs of rows beats Inductor's loops, which
-look up each row's sequence and widen small dtypes to float."""
+"""Moves of whole sequences, and their gradient. On the CPU with nothing to fuse, copying runs of rows beats Inductor's
+loops, which look up each row's sequence and widen small dtypes to float."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from inductor_nt._kernels.launch import Kernel, Output
+from inductor_nt._primitives.gather.plan import SUM_GROUPS
 
 from ..codegen.launcher import GraphLauncher
-from ..ir.builder import Box, Size, full, in_memory, is_empty
+from ..ir.builder import Box, Size, full, in_memory, is_empty, view
 from ..ir.operand import GraphOperand
 from ..ir.sequences import GraphSequences
 
@@ -65,3 +66,15 @@ def sum_copies(copies: Box, offsets: Box, lengths: Box, index: Box, target: Box,
         scalars={"count": index.get_size()[0]},
     )
     return GraphLauncher(copies.get_device())(kernel)[0]
+
+
+def sum_groups(
+    copies: Box, offsets: Box, lengths: Box, firsts: Box, starts: Box, spare: Box, tile: Size, total: Size
+) -> Box:
+    size, (chosen,) = [total, *copies.get_size()[1:]], starts.get_size()
+    if is_empty(total, chosen, *copies.get_size(), *lengths.get_size()):
+        return full(copies, size, 0)
+    sequences = GraphSequences(offsets, lengths, total)
+    groups = {"firsts": in_memory(firsts), "starts": in_memory(starts), "spare": in_memory(spare)}
+    launch = GraphLauncher(sequences.device)
+    return view(SUM_GROUPS(launch, sequences, GraphOperand(copies), chosen, tile, **groups), size)

@@ -28,13 +28,17 @@ SAMPLES = {
     "running_totals": ([], (LAYOUT[1],)),
     "row_positions": ([], (LAYOUT[0][:-1], FORM.total)),
     "sum_copies": ([(8, 2)], (*LAYOUT, torch.tensor([2, 1, 2]), torch.tensor([0, 4, 4, 8]), FORM.total)),
+    "sum_groups": (
+        [(8, 2)],
+        (*LAYOUT, *map(torch.tensor, ([0, 0, 1, 3], [4, 0, 4], [0, 0, 0, 4])), 1, FORM.total),
+    ),
     "segment_softmax": ([ROWS], (*LAYOUT, False)),
     "segment_softmax log": ([ROWS], (*LAYOUT, True)),
     "segment_cumsum": ([ROWS], (*LAYOUT, True)),
     "matmul": ([ROWS, (3, 2, 3)], LAYOUT),
     "contract": ([ROWS, (FORM.total, 3)], LAYOUT),
 }
-CONSTANT = ("row_ids", "segment_ties", "segment_shares", "running_totals", "row_positions", "sum_copies")
+CONSTANT = ("row_ids", "segment_ties", "segment_shares", "running_totals", "row_positions", "sum_groups")
 
 
 def sample(name, dtype=torch.float64):

@@ -7,11 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..library import define, is_traced
+from ..._kernels.choice import launcher_for
+from ..._kernels.eager import EagerOperand
+from ..._layout.sequences import Sequences
+from ..library import define
 from ..offsets.op import offsets_of
 from ..reduce.op import segment_reduce
 from ..row_ids.op import row_ids
 from .op import gather_rows, group
+from .plan import FEW_COPIES, SUM_GROUPS
+
+
+def _at(table: Tensor, index: Tensor) -> Tensor:
+    return gather_rows(table, index, False)
 
 
 def _forward(values: Tensor, rows: Tensor, *layouts: Tensor) -> Tensor:
@@ -26,29 +34,79 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     starts, sizes, index, target = ctx.saved_tensors
     offsets = torch.cat([starts, starts.new_full((1,), ctx.total)])
-    # The operator has no gradient of its own.
-    add = sum_copies if is_traced(grad) and not torch.is_grad_enabled() else sum_copies_by_folding
-    return add(grad, offsets, sizes, index, target, ctx.total), None, None, None, None, None
+    return sum_copies(grad, offsets, sizes, index, target, ctx.total), None, None, None, None, None
 
 
-def sum_copies_by_folding(
-    copies: Tensor, offsets: Tensor, lengths: Tensor, index: Tensor, target: Tensor, total: int
+def _save_sum(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.total = inputs[0].shape[0]
+    ctx.save_for_backward(*inputs[1:5])
+
+
+def _sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    offsets, lengths, index, target = ctx.saved_tensors
+    owners, shifts = row_ids(target, None, ctx.total), _at(offsets, index) - target[:-1]
+    rows = torch.where(owners >= 0, torch.arange(ctx.total, device=grad.device) + _at(shifts, owners), -1)
+    return gather_sequences(grad, rows, offsets[:-1], lengths, index, target), None, None, None, None, None
+
+
+def sum_in_groups(
+    copies: Tensor,
+    offsets: Tensor,
+    lengths: Tensor,
+    index: Tensor,
+    target: Tensor,
+    total: int,
+    has_kernel: bool = True,
+) -> Tensor:
+    """`sum_copies`, by putting together the copies of each sequence."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # Slow to import.
+
+    batch = lengths.shape[0]
+    # A radix sort takes a pass for each few bits.
+    order, firsts = group(index.short() if statically_known_true(batch < 2**15) else index.int(), batch)
+    # Neither a tile nor the list of a sequence's partial sums gets long, however often that sequence was chosen.
+    counts, tile = firsts.diff(), index.shape[0] // 256 + FEW_COPIES
+    spare = offsets_of(torch.where(counts > FEW_COPIES, (counts + tile - 1) // tile * lengths, 0))
+    add = sum_groups if has_kernel else _fold_groups
+    return add(copies, offsets, lengths, firsts, _at(target, order), spare, tile, total)
+
+
+def _fold_groups(
+    copies: Tensor, offsets: Tensor, lengths: Tensor, firsts: Tensor, starts: Tensor, *rest: Any
 ) -> Tensor:
     """The copies are put in order of source row, and each row's are summed."""
-
-    def at(table: Tensor, index: Tensor) -> Tensor:
-        return gather_rows(table, index, False)
-
-    order, first_copy = group(index, lengths.shape[0])
-    counts = first_copy.diff()
+    counts = firsts.diff()
     slots = offsets_of(counts * lengths)
     owners = row_ids(slots, None, copies.shape[0])
-    slot, count = torch.arange(copies.shape[0], device=copies.device) - at(slots, owners), at(counts, owners)
+    slot = torch.arange(copies.shape[0], device=copies.device) - _at(slots, owners)
+    count = _at(counts, owners)
     position = slot // count.clamp(min=1)
-    copy = at(first_copy, owners) + slot - position * count
-    rows = torch.where(owners >= 0, at(at(target, order), copy) + position, -1)
-    by_row = offsets_of(at(counts, row_ids(offsets, lengths, total)))
+    copy = _at(firsts, owners) + slot - position * count
+    rows = torch.where(owners >= 0, _at(starts, copy) + position, -1)
+    by_row = offsets_of(_at(counts, row_ids(offsets, lengths, rest[-1])))
     return segment_reduce(gather_rows(copies, rows, True), by_row, None, "sum", copies.dtype)
+
+
+def _sum_groups(
+    copies: Tensor,
+    offsets: Tensor,
+    lengths: Tensor,
+    firsts: Tensor,
+    starts: Tensor,
+    spare: Tensor,
+    tile: int,
+    total: int,
+) -> Tensor:
+    sequences = Sequences(offsets, lengths, total)
+    if total > 0 and copies.is_floating_point() and (launch := launcher_for(sequences, copies, starts)):
+        groups = {"firsts": firsts.contiguous(), "starts": starts.contiguous(), "spare": spare.contiguous()}
+        sums = SUM_GROUPS(launch, sequences, EagerOperand(copies), starts.shape[0], tile, **groups)
+        return sums.view(total, *copies.shape[1:])
+    return _fold_groups(copies, offsets, lengths, firsts, starts, total)
+
+
+def _sums_fake(copies: Tensor, *rest: Any) -> Tensor:
+    return copies.new_empty(rest[-1], *copies.shape[1:])
 
 
 # ``gather_rows(values, rows)``, where `rows` lays the sequences that `index` names out along the offsets `target`.
@@ -63,6 +121,16 @@ gather_sequences = define(
 # Its gradient: each of `total` rows gets the sum of its copies.
 sum_copies = define(
     "sum_copies(Tensor copies, Tensor offsets, Tensor lengths, Tensor index, Tensor target, SymInt total) -> Tensor",
-    eager=sum_copies_by_folding,
-    fake=lambda copies, *rest: copies.new_empty(rest[-1], *copies.shape[1:]),
+    eager=sum_in_groups,
+    fake=_sums_fake,
+    save=_save_sum,
+    backward=_sum_backward,
+)
+# The same, where the copies of sequence b start at the rows ``starts[firsts[b] : firsts[b + 1]]``. If it has many, each
+# `tile` of them has a partial sum, and `spare` are the offsets of the rows that those take.
+sum_groups = define(
+    "sum_groups(Tensor copies, Tensor offsets, Tensor lengths, Tensor firsts, Tensor starts, Tensor spare, "
+    "SymInt tile, SymInt total) -> Tensor",
+    eager=_sum_groups,
+    fake=_sums_fake,
 )
