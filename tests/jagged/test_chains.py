@@ -163,6 +163,14 @@ def test_half_precision_and_other_batches(name, target):
     assert len(target.sources) == 1
 
 
+@pytest.mark.targets("cuda")
+def test_pooling_merges_many_tiles(target):
+    """A pass takes 32 partial results of 128 rows each."""
+    form, program = Form((3, 4500, 200), (64,), holes=True), PROGRAMS["pooling"]
+    x, q = inputs(form, target.device)
+    check(compiled(target, program[0]), *program, form, x, q / 8)
+
+
 def test_nan_infinities_and_ties(target):
     def program(s, x, q):
         return s.argmax(x), s.amin(x), s.squares(x)

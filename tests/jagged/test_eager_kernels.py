@@ -111,6 +111,21 @@ def test_bad_offsets_trip_a_device_assertion(name, launched):
     assert launched
 
 
+@pytest.mark.parametrize("width", [32, 33, 100])
+def test_padding_in_blocks_within_and_across_sequences(width, gpu):
+    form = Form((70, 0, 120, 32, 1), (64,), holes=True, margins=True)  # A block has 32 rows.
+    values, (offsets, lengths) = form.values(device=gpu), form.layout(gpu)
+    want = torch.full((5, width, 64), -2.0)
+    for into, part in zip(want, form.split(values.cpu())):
+        into[: len(part)] = part[:width]
+    assert torch.equal(ops.to_padded(values, offsets, width, padding=-2, lengths=lengths).cpu(), want)
+
+
+def test_padding_whole_blocks_checks_the_offsets(launched):
+    with pytest.raises(DeviceAssertion, match="offsets"):
+        ops.to_padded(torch.ones(12, 64), torch.tensor([0, 5, 13]), 64)
+
+
 @pytest.mark.parametrize(
     "dtype, width", [(torch.bfloat16, 128), pytest.param(torch.float32, 1, marks=pytest.mark.full)], ids=str
 )
