@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .. import _primitives, ops
 from .._layout.sequences import along_rows
-from .._ops.moves import Places, Source, is_known, lookup, require
+from .._ops.moves import Places, Source, is_known, require
 from .._ops.selection import sequence_numbers, slice_bounds
+from .._primitives.gather.op import lookup
 from .dispatch import decline, overrides
 from .index_parts import Index, is_integer, is_whole
 from .jagged import Jagged, is_njt

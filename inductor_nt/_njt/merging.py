@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import is_nested_int
 
 from .. import _primitives, ops
-from .._ops.moves import Places, Source, is_known, lookup
+from .._ops.moves import Places, Source, is_known
+from .._primitives.gather.op import lookup
 from .boundary import is_ordinary
 from .derived import name_offsets
 from .dispatch import overrides

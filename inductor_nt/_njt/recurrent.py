@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import _primitives, ops
-from .._ops.moves import Places, Source, lookup
+from .._ops.moves import Places, Source
+from .._primitives.gather.op import lookup
 from .dispatch import decline, overrides
 from .errors import name_of
 from .jagged import Jagged, is_njt

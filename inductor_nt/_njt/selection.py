@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from .. import _primitives, ops
-from .._ops.moves import Source, lay_out, lookup, per_sequence, require
+from .._ops.moves import Source, lay_out, per_sequence, require
 from .._ops.selection import checked_rows, sequence_numbers
+from .._primitives.gather.op import lookup
 from .copies import mark_as_slice
 from .derived import name_offsets
 from .dispatch import decline, overrides

@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import _primitives
 from .._layout.checks import check_indices, check_rank
 from .._layout.sequences import Sequences
+from .._primitives.gather.op import lookup
 from .._primitives.offsets.op import offsets_of
 
 # The number of rows of a result, or None to learn it with a sync. The NJT front end passes a function in place
@@ -60,11 +61,6 @@ def check_count(name: str, given: int, expected: int, things: str = "sequences")
     if is_known(given != expected):
         raise ValueError(f"inductor_nt: expected {name} for {expected} {things}, but got {given}")
     torch._check(given == expected)
-
-
-def lookup(table: Tensor, index: Tensor) -> Tensor:
-    """``table[index]``, and 0 for an index of -1."""
-    return _primitives.gather_rows(table, index, False)
 
 
 class Places(NamedTuple):

@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import _primitives
 from .._layout.checks import check_indices
 from .._layout.sequences import Sequences, along_rows
+from .._primitives.gather.op import lookup
 from .._primitives.guards.op import UNNAMED
 from .._primitives.offsets.op import offsets_of
 from .moves import (
@@ -17,7 +18,6 @@ from .moves import (
     check_count,
     is_known,
     lay_out,
-    lookup,
     per_sequence,
     require,
     with_total,

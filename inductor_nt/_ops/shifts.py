@@ -12,8 +12,9 @@ from torch import Tensor
 from .. import _primitives
 from .._layout.checks import check_indices
 from .._layout.sequences import Sequences, along_rows, lengths_of
+from .._primitives.gather.op import lookup
 from .._primitives.library import is_traced
-from .moves import Places, Source, Total, check_count, lay_out, lookup, per_sequence, require
+from .moves import Places, Source, Total, check_count, lay_out, per_sequence, require
 from .selection import lay_out_runs
 
 # Each row of a result tries every part, so with many it is cheaper to copy them together first.

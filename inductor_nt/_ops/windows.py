@@ -14,8 +14,9 @@ from torch import Tensor
 from .. import _primitives
 from .._layout.dtypes import accumulator, autocast_operand, extreme
 from .._layout.sequences import Sequences, along_rows
+from .._primitives.gather.op import lookup
 from .folds import argmax, mean
-from .moves import Places, Source, Total, is_known, lay_out, lookup, require
+from .moves import Places, Source, Total, is_known, lay_out, require
 from .selection import gather_elements
 
 Padding = int | tuple[int, int] | str

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.fx import Graph
 
-from inductor_nt._primitives.gather.repeated import sum_copies, sum_in_groups
+from inductor_nt._primitives.gather.repeated import sum_by_folding, sum_copies, sum_in_groups
 
 from ..plain.rewriting import FLOATS, replace
 from ..primitives.copies import is_cpp
@@ -16,5 +16,5 @@ def group_copies(graph: Graph) -> None:
         device, is_float = fake(node).device, fake(node).dtype in FLOATS
         if not (is_cpp(device) and is_float):
             has_kernel = is_float and device.type in ("cuda", "xpu")
-            replace(node, sum_in_groups, has_kernel=has_kernel, **named_arguments(node))
+            replace(node, sum_in_groups if has_kernel else sum_by_folding, **named_arguments(node))
             graph.erase_node(node)

@@ -76,3 +76,8 @@ gather_rows = define(
     save=_save,
     backward=_backward,
 )
+
+
+def lookup(table: Tensor, index: Tensor) -> Tensor:
+    """``table[index]``, and 0 for an index of -1."""
+    return gather_rows(table, index, False)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -14,6 +12,7 @@ from ..._layout.dtypes import accumulator
 from ..._layout.sequences import Sequences, Size
 from ..._layout.tiles import block, ceil_div, floor_div
 from ..padding.plan import as_words, move_kernel
+from ..reduce.plan import typical_width
 from ..row_ids.plan import ROW_IDS
 
 # A sequence with more copies than this has partial sums, so that no thread adds up a long list.
@@ -35,7 +34,7 @@ def _sum_groups(
 
     Each thread works out the numbers of its rows, which costs more than adding them, so it takes few rows.
     """
-    wide, columns = accumulator(copies.dtype), block(math.prod(copies.typical[1:]), 1, 256)
+    wide, columns = accumulator(copies.dtype), block(typical_width(copies), 1, 256)
     rows = min(1024 // columns, 128)
     blocks = {"ROWS": rows, "COLUMNS": columns, "ACC_TYPE": triton_type(wide)}
 

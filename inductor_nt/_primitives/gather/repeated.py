@@ -14,12 +14,8 @@ from ..library import define
 from ..offsets.op import offsets_of
 from ..reduce.op import segment_reduce
 from ..row_ids.op import row_ids
-from .op import gather_rows, group
+from .op import gather_rows, group, lookup
 from .plan import FEW_COPIES, SUM_GROUPS
-
-
-def _at(table: Tensor, index: Tensor) -> Tensor:
-    return gather_rows(table, index, False)
 
 
 def _forward(values: Tensor, rows: Tensor, *layouts: Tensor) -> Tensor:
@@ -44,46 +40,50 @@ def _save_sum(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     offsets, lengths, index, target = ctx.saved_tensors
-    owners, shifts = row_ids(target, None, ctx.total), _at(offsets, index) - target[:-1]
-    rows = torch.where(owners >= 0, torch.arange(ctx.total, device=grad.device) + _at(shifts, owners), -1)
+    owners, shifts = row_ids(target, None, ctx.total), lookup(offsets, index) - target[:-1]
+    rows = torch.where(owners >= 0, torch.arange(ctx.total, device=grad.device) + lookup(shifts, owners), -1)
     return gather_sequences(grad, rows, offsets[:-1], lengths, index, target), None, None, None, None, None
 
 
-def sum_in_groups(
-    copies: Tensor,
-    offsets: Tensor,
-    lengths: Tensor,
-    index: Tensor,
-    target: Tensor,
-    total: int,
-    has_kernel: bool = True,
-) -> Tensor:
-    """`sum_copies`, by putting together the copies of each sequence."""
+def _group(index: Tensor, batch: int) -> tuple[Tensor, Tensor]:
+    """`group`, on the narrowest integers. A radix sort takes a pass for each few bits."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # Slow to import.
 
-    batch = lengths.shape[0]
-    # A radix sort takes a pass for each few bits.
-    order, firsts = group(index.short() if statically_known_true(batch < 2**15) else index.int(), batch)
+    return group(index.short() if statically_known_true(batch < 2**15) else index.int(), batch)
+
+
+def sum_in_groups(
+    copies: Tensor, offsets: Tensor, lengths: Tensor, index: Tensor, target: Tensor, total: int
+) -> Tensor:
+    """`sum_copies`, by putting together the copies of each sequence."""
+    order, firsts = _group(index, lengths.shape[0])
     # Neither a tile nor the list of a sequence's partial sums gets long, however often that sequence was chosen.
     counts, tile = firsts.diff(), index.shape[0] // 256 + FEW_COPIES
     spare = offsets_of(torch.where(counts > FEW_COPIES, (counts + tile - 1) // tile * lengths, 0))
-    add = sum_groups if has_kernel else _fold_groups
-    return add(copies, offsets, lengths, firsts, _at(target, order), spare, tile, total)
+    return sum_groups(copies, offsets, lengths, firsts, lookup(target, order), spare, tile, total)
+
+
+def sum_by_folding(
+    copies: Tensor, offsets: Tensor, lengths: Tensor, index: Tensor, target: Tensor, total: int
+) -> Tensor:
+    """The same, where `sum_groups` has no kernel."""
+    order, firsts = _group(index, lengths.shape[0])
+    return _fold_groups(copies, offsets, lengths, firsts, lookup(target, order), total)
 
 
 def _fold_groups(
-    copies: Tensor, offsets: Tensor, lengths: Tensor, firsts: Tensor, starts: Tensor, *rest: Any
+    copies: Tensor, offsets: Tensor, lengths: Tensor, firsts: Tensor, starts: Tensor, total: int
 ) -> Tensor:
     """The copies are put in order of source row, and each row's are summed."""
     counts = firsts.diff()
     slots = offsets_of(counts * lengths)
     owners = row_ids(slots, None, copies.shape[0])
-    slot = torch.arange(copies.shape[0], device=copies.device) - _at(slots, owners)
-    count = _at(counts, owners)
+    slot = torch.arange(copies.shape[0], device=copies.device) - lookup(slots, owners)
+    count = lookup(counts, owners)
     position = slot // count.clamp(min=1)
-    copy = _at(firsts, owners) + slot - position * count
-    rows = torch.where(owners >= 0, _at(starts, copy) + position, -1)
-    by_row = offsets_of(_at(counts, row_ids(offsets, lengths, rest[-1])))
+    copy = lookup(firsts, owners) + slot - position * count
+    rows = torch.where(owners >= 0, lookup(starts, copy) + position, -1)
+    by_row = offsets_of(lookup(counts, row_ids(offsets, lengths, total)))
     return segment_reduce(gather_rows(copies, rows, True), by_row, None, "sum", copies.dtype)
 
 
