@@ -114,6 +114,14 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: 
     ], None
 
 
+def attend_by_positions(module: Any, *tensors: Any, position_ids: Tensor, **options: Any) -> Any:
+    """For a flat row whose positions start anew with each sequence."""
+    if not hasattr(position_ids, "offsets"):
+        starts = F.pad((position_ids[0] == 0).nonzero()[:, 0], (0, 1), value=position_ids.shape[1])
+        position_ids.offsets = starts.int()  # type: ignore[attr-defined]
+    return _attend(module, *tensors, offsets=position_ids.offsets, **options)  # type: ignore[attr-defined]
+
+
 class Form:
     def __init__(self, workload: str, contender: str, device: torch.device) -> None:
         self.workload, self.contender, self.device = workload, contender, device

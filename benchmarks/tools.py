@@ -2,12 +2,12 @@
 
 The weights are random: Qwen3-0.6B on a GPU, and a far smaller Qwen3 on the CPU. GRPO's answers are drawn ahead, so
 that every form trains on the same tokens and no time goes to generation. The forms must agree in their last result.
+Padding-free training gets PyTorch's own flash attention.
 """
 
 from __future__ import annotations
 
 import copy
-import functools
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -20,13 +20,13 @@ from torch import Tensor
 import inductor_nt
 
 from . import processes
-from .job_forms import ANSWERS, MODELS
+from .job_forms import ANSWERS, MODELS, attend_by_positions
 from .processes import Job, Record
 from .report import cell, markdown
 
 CONTENDERS = {
     "SFT": ("TRL", "TRL, padding-free", "ours, unpad"),
-    "DPO": ("TRL", "TRL, padding-free", "ours, unpad"),
+    "DPO": ("TRL", "ours, unpad"),  # TRL ignores `padding_free` here.
     "GRPO": ("TRL", "ours, unpad"),
     "reranking": ("padded", "ours, unpad"),
 }
@@ -93,7 +93,8 @@ def _trainer(job: Job, device: torch.device, folder: str) -> Any:
     options |= {"use_cpu": device.type == "cpu", "bf16": device.type == "cuda", "disable_tqdm": True}
     if job.contender.endswith("free"):
         options["padding_free"] = True
-        model.set_attn_implementation("flash_attention_2")
+        hf.AttentionInterface.register("flat", attend_by_positions)
+        model.set_attn_implementation("flat")
     models = [model, *([copy.deepcopy(model)] if job.workload == "DPO" else [])]
     for one in models if job.has_plugin else ():
         inductor_nt.unpad(one)
@@ -119,54 +120,68 @@ def _trainer(job: Job, device: torch.device, folder: str) -> Any:
     return trl.GRPOTrainer(model, reward, config, **given)
 
 
-def _train(job: Job, device: torch.device, after_step: Callable[[], None]) -> float:
+def _training(job: Job, device: torch.device, after_step: Callable[[], None]) -> Callable[[], float]:
     class Steps(hf.TrainerCallback):
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             after_step()
 
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = _trainer(job, device, folder)
-        trainer.remove_callback(hf.PrinterCallback)
-        trainer.add_callback(Steps())
-        trainer.train()
-    return float(trainer.state.log_history[-2]["grad_norm"])
+    folder = tempfile.TemporaryDirectory()
+    trainer = _trainer(job, device, folder.name)
+    trainer.remove_callback(hf.PrinterCallback)
+    trainer.add_callback(Steps())
+
+    def train() -> float:
+        with folder:
+            trainer.train()
+        return float(trainer.state.log_history[-2]["grad_norm"])
+
+    return train
 
 
-@torch.no_grad()
-def _rerank(job: Job, device: torch.device, after_step: Callable[[], None]) -> float:
+def _reranking(job: Job, device: torch.device, after_step: Callable[[], None]) -> Callable[[], float]:
     """An instruction and a query, then each of 32 documents. The score is a logit of the last token."""
     model, texts = _model(device).eval(), _Texts(device)
     model = inductor_nt.unpad(model) if job.has_plugin else model
-    for _ in range(_UNTIMED + _TIMED):
-        query = texts.ids(150)
-        rows = [torch.cat([query, texts.ids(120)]) for _ in range(32)]
-        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left").to(device)
-        mask = (ids != 0).long()
-        scores = model(ids, mask, (mask.cumsum(1) - 1).clamp(min=0), logits_to_keep=1).logits[:, -1, 5]
-        after_step()
-    return float(scores.float().norm())
+
+    @torch.no_grad()
+    def rerank() -> float:
+        for _ in range(_UNTIMED + _TIMED):
+            query = texts.ids(150)
+            rows = [torch.cat([query, texts.ids(120)]) for _ in range(32)]
+            ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left").to(device)
+            mask = (ids != 0).long()
+            scores = model(ids, mask, (mask.cumsum(1) - 1).clamp(min=0), logits_to_keep=1).logits[:, -1, 5]
+            after_step()
+        return float(scores.float().norm())
+
+    return rerank
 
 
-def _measure(job: Job, device: torch.device) -> Record:
-    times = [time.perf_counter()]
+def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
+    """Each form runs twice, and the second run is timed. Ours compiles in the first, side by side with the others."""
+    times: list[float] = []
 
     def after_step() -> None:
         torch.get_device_module(device).synchronize()
         times.append(time.perf_counter())
 
-    try:
-        result = (_rerank if job.workload == "reranking" else _train)(job, device, after_step)
-    except Exception as error:
-        return processes.failure(job, error)
-    record = {"wall_us": round((times[-1] - times[_UNTIMED]) / _TIMED * 1e6), "result": result}
-    return record | ({"peak_bytes": torch.cuda.max_memory_allocated()} if device.type == "cuda" else {})
-
-
-def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
-    """Ours compiles in a first run, side by side with the others, and is timed in a second."""
+    run = (_reranking if job.workload == "reranking" else _training)(job, device, after_step)
     if job.has_plugin:
-        _measure(job, device)
-    return functools.partial(_measure, job, device)
+        run()
+
+    def timer() -> Record:
+        try:
+            if not job.has_plugin:
+                run()
+            if device.type == "cuda":
+                torch.cuda.reset_peak_memory_stats()
+            result = run()
+        except Exception as error:
+            return processes.failure(job, error)
+        record = {"wall_us": round((times[-1] - times[-1 - _TIMED]) / _TIMED * 1e6), "result": result}
+        return record | ({"peak_bytes": torch.cuda.max_memory_allocated()} if device.type == "cuda" else {})
+
+    return timer
 
 
 def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:

@@ -16,6 +16,7 @@ FILES = {
     "fbgemm": ["fbgemm_gpu"],
     "ddp": [FIRST_NJT, "torch._dynamo.backends.distributed"],
     "unpad": ["inductor_nt._unpad.run.runner"],
+    "layers": ["inductor_nt._unpad.run.runner"],
     "export": ["torch.export._trace"],
     "export_tracer": [FIRST_NJT, "torch.export._trace"],
     "losses": ["torch._functorch.aot_autograd"],

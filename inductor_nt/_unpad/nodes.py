@@ -149,7 +149,7 @@ def hint(size: Size) -> int:
 
 def is_size(size: Size, other: Size) -> bool:
     """Whether the two are equal on every call."""
-    return statically_known_true(size == other)
+    return size is other or (hint(size) == hint(other) and statically_known_true(size == other))
 
 
 def is_shaped_as(a: Node, b: Node) -> bool:
@@ -158,7 +158,7 @@ def is_shaped_as(a: Node, b: Node) -> bool:
 
 def same_size(size: Size, other: Size) -> bool:
     """As `is_size`, but if they are equal now, Dynamo is told to guard on it. Only for use while it compiles."""
-    return hint(size) == hint(other) and bool(size == other)
+    return size is other or (hint(size) == hint(other) and bool(size == other))
 
 
 def size_groups(old: Sequence[Size], new: Sequence[Size]) -> Iterator[tuple[range, range]]:

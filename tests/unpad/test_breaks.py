@@ -24,11 +24,6 @@ def after_break(rest, backend="eager"):
     return Pair(model, backend=backend)
 
 
-@pytest.fixture(autouse=True)
-def fresh_frames():
-    torch._dynamo.reset()
-
-
 @pytest.mark.parametrize("backend", cases(["eager", "aot_eager"], ["eager"]))
 def test_both_graphs_are_packed(backend):
     assert run(None, "left", after_break(written_out, backend)) == (1, [])

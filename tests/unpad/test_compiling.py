@@ -20,11 +20,6 @@ from .oracle import Pair, cases, make_mask
 from .test_rules import FREE_OF_PADDING, D, Model
 
 
-@pytest.fixture(autouse=True)
-def fresh_frames():
-    torch._dynamo.reset()
-
-
 class Counting:
     """A back end that notes how many attentions each graph holds."""
 

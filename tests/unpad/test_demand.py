@@ -21,11 +21,6 @@ FULL = {"lengths": (24,) * 4}  # So that all that is saved is saved by demand.
 WIDE = {"vocab_size": 8192, "tie_word_embeddings": True}
 
 
-@pytest.fixture(autouse=True)
-def fresh_frames():
-    torch._dynamo.reset()
-
-
 def few_labels(head, side="right", **shape):
     inputs = zoo.batch(side, head, **shape)
     inputs["labels"][torch.rand(inputs["labels"].shape) > 0.25] = -100

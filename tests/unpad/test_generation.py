@@ -16,11 +16,6 @@ pytestmark = pytest.mark.filterwarnings("error:inductor_nt.unpad")
 THIRD_FULL = (30, 2, 5, 3, 9, 4, 2, 6)
 
 
-@pytest.fixture(autouse=True)
-def fresh_frames():
-    torch._dynamo.reset()
-
-
 def generate(model, inputs, steps, **options):
     options |= {"max_new_tokens": steps, "min_new_tokens": steps, "do_sample": False}
     out = model.generate(**inputs, output_logits=True, return_dict_in_generate=True, **options)

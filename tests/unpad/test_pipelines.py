@@ -17,11 +17,6 @@ TEXTS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def fresh_frames():
-    torch._dynamo.reset()
-
-
 def before_and_after(model, run, stays_packed):
     want = run()
     inductor_nt.unpad(model, backend="eager")

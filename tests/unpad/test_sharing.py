@@ -13,11 +13,6 @@ from .oracle import Pair, cases
 from .test_compiling import Counting, checkpointed
 
 
-@pytest.fixture(autouse=True)
-def fresh_frames():
-    torch._dynamo.reset()
-
-
 def padded(rows, side="right", labels=True):
     width = max(map(len, rows))
     ids = torch.tensor([[*row, *[1] * (width - len(row))] for row in rows])

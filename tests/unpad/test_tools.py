@@ -18,11 +18,6 @@ pytestmark = pytest.mark.filterwarnings("error:inductor_nt.unpad")
 THIRD_FULL = (80, 4, 10, 6, 18, 8, 4, 12)
 
 
-@pytest.fixture(autouse=True)
-def fresh_frames():
-    torch._dynamo.reset()
-
-
 class Packed:
     """A back end that notes whether it was given our attention."""
 

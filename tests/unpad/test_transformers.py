@@ -20,11 +20,6 @@ CASES = [
 QUICK = {("bert", "ForSequenceClassification"), ("mistral", "ForCausalLM")}
 
 
-@pytest.fixture(autouse=True)
-def fresh_frames():
-    torch._dynamo.reset()
-
-
 def check(pair, side, head=""):
     inputs = zoo.batch(side, head)
     return pair.check((), inputs, zoo.real(inputs["attention_mask"]))

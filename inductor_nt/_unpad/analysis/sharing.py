@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from ..emit.pieces import Piece
-from ..emit.relayout import Copier, picked, reordered
+from ..emit.relayout import Copier, reordered
+from ..emit.runtime import picked
 from ..emit.values import Packing, Values
 from ..nodes import Note, Proxy, aten, first, is_size, is_tuple, op_of, rank, shape
 from ..rule import rule_of

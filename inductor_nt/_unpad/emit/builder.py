@@ -6,15 +6,31 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from ..nodes import SYMBOLS, Proxy, aten, is_float, is_tensor, is_tuple, op_of, shape, stride_order, value
+from ..nodes import (
+    SYMBOLS,
+    Proxy,
+    aten,
+    is_float,
+    is_tensor,
+    is_tuple,
+    op_of,
+    ops,
+    shape,
+    stride_order,
+    value,
+)
 from ..rule import rule_of
 from .pieces import Piece
+
+_OPS = torch._ops.OpOverload, type(operator.getitem)
+_PLAIN = {*ops("layer_norm rms_norm mean sum var softmax glu"), operator.getitem}
 
 
 class Builder(GraphAppendingTracer):
@@ -62,14 +78,15 @@ class Builder(GraphAppendingTracer):
             is_tensor(node) and (is_float(node) or is_tuple(node)) and op_of(node) is not aten.detach
         )
         new.meta |= {"is_own": not is_shared, "is_heavy": rule.is_heavy, "is_pinned": rule.is_pinned}
-        new.meta["has_gradient"] = has_gradient
+        new.meta |= {"has_gradient": has_gradient, "is_plain": isinstance(function, _OPS) and _is_plain(node)}
         return Proxy(new, self)
 
-    def describe(self, proxy: Proxy, node: Node, sizes: Sequence[Any]) -> None:
+    def describe(self, proxy: Proxy, node: Node, sizes: Sequence[Any], is_contiguous: bool = False) -> None:
         """Note a value's form, in case it is passed from one part of the graph to another."""
         if proxy.node.op != "placeholder":
             form = self.create_arg((list(sizes), None))
-            proxy.node.meta |= {"form": form, "dtype": value(node).dtype, "order": stride_order(value(node))}
+            order = None if is_contiguous else stride_order(value(node))
+            proxy.node.meta |= {"form": form, "dtype": value(node).dtype, "order": order}
 
     def constant(self, node: Node) -> Proxy:
         return self.create_proxy("get_attr", node.target, (), {})
@@ -132,6 +149,13 @@ class Builder(GraphAppendingTracer):
         )
 
 
+def _is_plain(node: Node) -> bool:
+    """Whether it neither waits for the device nor fails, whatever numbers it gets."""
+    rule = rule_of(node)
+    is_known = rule.is_elementwise or rule.is_move or op_of(node) in _PLAIN or rule.work()
+    return bool(is_known and not rule.is_random and not rule.is_pinned and is_tensor(node) and is_float(node))
+
+
 def reached(roots: Iterable[Node], needs: Callable[[Node], list[Node]]) -> set[Node]:
     found: set[Node] = set()
     pending = list(roots)
@@ -169,3 +193,6 @@ class Immediate:
 
     def call_as(self, node: Node, function: Any, args: Any, kwargs: Any, is_shared: bool = False) -> Any:
         return function(*args, **kwargs)
+
+    def describe(self, *_: Any, **__: Any) -> None:
+        """Real tensors tell their own form."""

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._ops.layouts import bucket_size
 from ..capture.shapes import remembering
-from . import progress
+from . import progress, recording
 from .chunks import Chunked
 from .layers import Layers
 from .pieces import Piece
@@ -69,6 +69,10 @@ class Compiler:
             return self.name == "cudagraphs"
         return self.backend.config.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs)
 
+    @property
+    def may_replay(self) -> bool:
+        return self.name == "inductor" and self.backend.config.get("triton.cudagraphs") is None
+
     def rows_for(self, kept: int, positions: int) -> int:
         """N. A CUDA graph is recorded for each, so then there are few."""
         return min(bucket_size(kept) if self.rounds_rows else kept, positions)
@@ -76,8 +80,12 @@ class Compiler:
     def model(self, piece: Piece) -> Graph:
         """A CUDA graph is recorded for the addresses of its weights, so there each layer needs its own."""
         backend = None if self.name == "eager" else self.backend
+        meta = piece.traced.meta
+        may_replay = self.may_replay and not meta["modes"].grad and meta["device"].type in recording.DEVICES
         is_whole = backend is None or self.rounds_rows
-        parts = [[node for node in piece.body if not is_free(node)]] if is_whole else segments(piece)
+        parts = (
+            [[node for node in piece.body if not is_free(node)]] if is_whole else segments(piece, may_replay)
+        )
         for head in filter(None, (node.meta.get("chunks") for node in piece.body)):
             parts = with_own_part(parts, head.nodes)
 
@@ -88,7 +96,7 @@ class Compiler:
             )
             return Chunked(Compiled(part, backend), head) if is_head else Compiled(part, backend)
 
-        return Compiled(piece, backend) if len(parts) < 2 else Layers(piece, parts, compiled)
+        return Compiled(piece, backend) if len(parts) < 2 else Layers(piece, parts, compiled, may_replay)
 
     def check(self, piece: Piece, device: torch.device) -> Compiled:
         """On a GPU the checks would be many small launches. On the CPU they cost less than their compilation."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch.fx.node import map_arg
 
 from .pieces import Piece
 from .repeats import is_free
+from .replay import Replay, Values, edges_of
 
 
 @dataclass(eq=False)
@@ -27,26 +30,42 @@ class _Part:
     kind: Any = None
 
 
+def _run(parts: Sequence[_Part], values: Values) -> None:
+    has_grad = torch.is_grad_enabled()
+    for part in parts:
+        kind, tensors = part.kind, list(map(values.__getitem__, part.taken))
+        for at in part.raised if has_grad else ():
+            tensors[at] = tensors[at] if tensors[at].requires_grad else tensors[at].detach().requires_grad_()
+        values.update(zip(part.given, kind.run([*map(values.__getitem__, kind.integers), *tensors])))
+        for node in part.freed:
+            del values[node]
+
+
 class Layers:
     def __init__(
-        self, piece: Piece, segments: Sequence[list[Node]], compiled: Callable[[Piece], Any]
+        self, piece: Piece, segments: Sequence[list[Node]], compiled: Callable[[Piece], Any], may_replay: bool
     ) -> None:
-        self.piece, self._segments, self._compiled = piece, segments, compiled
-        self._parts: list[_Part] = []
+        self.piece, self._segments, self._compiled, self._may_replay = piece, segments, compiled, may_replay
+        self._steps: list[Callable[[Values], None]] = []
 
     def __call__(self, given: Any) -> Any:
-        values = {node: given[key] for node, key in zip(self.piece.inputs, self.piece.keys)}
-        self._parts = self._parts or self._plan(values)
-        for part in self._parts:
-            kind, tensors = part.kind, [values[x] for x in part.taken]
-            for at in part.raised if torch.is_grad_enabled() else ():
-                tensors[at] = (
-                    tensors[at] if tensors[at].requires_grad else tensors[at].detach().requires_grad_()
-                )
-            values.update(zip(part.given, kind.run([*map(values.__getitem__, kind.integers), *tensors])))
-            for node in part.freed:
-                del values[node]
+        values = dict(zip(self.piece.inputs, map(given.__getitem__, self.piece.keys)))
+        self._steps = self._steps or list(self._grouped(self._plan(values), values))
+        for step in self._steps:
+            step(values)
         return map_arg(self.piece.results, values.__getitem__)
+
+    def _grouped(self, parts: list[_Part], inputs: Values) -> Iterator[Callable[[Values], None]]:
+        def can_replay(part: _Part) -> bool:
+            return self._may_replay and edges_of(self.piece, part.nodes, part.given, inputs) is not None
+
+        for is_replayed, group in itertools.groupby(parts, can_replay):
+            own = list(group)
+            run, freed = functools.partial(_run, own), {x for part in own for x in part.freed}
+            nodes = [node for part in own for node in part.nodes]
+            given = [x for part in own for x in part.given if x not in freed]
+            edges = edges_of(self.piece, nodes, given, inputs) if is_replayed and own[1:] else None
+            yield Replay(edges, run, inputs, self.piece.traced.meta["device"]) if edges else run
 
     def _plan(self, inputs: dict[Node, Any]) -> list[_Part]:
         """The tensors of a call tell apart what looks alike in the graph."""

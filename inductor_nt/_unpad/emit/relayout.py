@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from .runtime import Geometry
+from .runtime import Geometry, picked
 from .values import Values
 
 
@@ -50,13 +50,6 @@ class Copier:
 
     def geometry(self, node: Node) -> Any:
         return self.values.builder.create_arg(tuple(self.values.geometry(node)))
-
-
-def picked(x: Tensor, index: Tensor, dim: int = 0) -> Tensor:
-    """A row may be picked many times, and its gradient is then a sum that must not run in half precision."""
-    if x.requires_grad and x.itemsize < 4:
-        return x.float().index_select(dim, index).to(x.dtype)
-    return x.index_select(dim, index)
 
 
 def reordered(rows: Tensor, index: Tensor, total: Any, *fields: Any) -> Tensor:

@@ -18,11 +18,11 @@ _GRAPH, _CALL, _CROSSING = 30, 4, 1
 _WINDOWS = (1, 4, 16, 64)
 
 
-def segments(piece: Piece) -> list[list[Node]]:
+def segments(piece: Piece, wants_layers: bool) -> list[list[Node]]:
     """The nodes of each part, in order. Sizes and constants are in none: each part has its own."""
     body = [node for node in piece.body if not is_free(node)]
     own = [node for node in body if node.meta["is_own"]]
-    cuts = _cuts(piece, own)
+    cuts = _cuts(piece, own, wants_layers)
     if not cuts:
         return [body]
     part = {node: sum(cut <= at for cut in cuts) for at, node in enumerate(own)}
@@ -69,7 +69,7 @@ def _is_item(node: Node) -> bool:
     return node.target is operator.getitem and isinstance(node.args[1], int)
 
 
-def _cuts(piece: Piece, own: Sequence[Node]) -> list[int]:
+def _cuts(piece: Piece, own: Sequence[Node], wants_layers: bool) -> list[int]:
     """The places before which to cut: all those where some run of ops recurs, for the run that leaves least to do."""
     numbers: dict[Hashable, int] = {}
     labels = [numbers.setdefault(_label(piece, node), len(numbers)) for node in own]
@@ -84,7 +84,8 @@ def _cuts(piece: Piece, own: Sequence[Node]) -> list[int]:
         kinds = {tuple(labels[a:b]) for a, b in itertools.pairwise([0, *cuts, len(labels)])}
         # A product stores its operands anyway, so a cut before one parts nothing that would be fused.
         calls = sum(_CALL + _CROSSING * crossing[at] + 2 * (not own[at].meta["is_heavy"]) for at in cuts)
-        return sum(map(len, kinds)) + _GRAPH * len(kinds) + calls
+        # Only layers can be replayed, which is worth two more graphs.
+        return sum(map(len, kinds)) + _GRAPH * (len(kinds) + 2 * (wants_layers and not cuts)) + calls
 
     def extended(cuts: list[int]) -> tuple[int, ...]:
         """What comes after the last layer may begin otherwise, and what comes before the first may end otherwise."""

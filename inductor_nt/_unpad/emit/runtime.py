@@ -109,6 +109,13 @@ def gather(dense: Tensor, slots: Tensor, *fields: Any) -> Tensor:
     return rows.reshape(at.merged(at.packed(slots.shape[0])))
 
 
+def picked(x: Tensor, index: Tensor, dim: int = 0) -> Tensor:
+    """An entry may be picked many times, and its gradient is then a sum that must not run in half precision."""
+    if x.requires_grad and x.itemsize < 4:
+        return x.float().index_select(dim, index).to(x.dtype)
+    return x.index_select(dim, index)
+
+
 def _moved(x: Tensor, source: tuple[int, ...], destination: tuple[int, ...]) -> Tensor:
     return x if source == destination else x.movedim(source, destination)
 

@@ -125,29 +125,20 @@ class Values:
             sizes += [at.sizes[index] for index in indices] or [size]
             own_dims += [own] * max(len(indices), 1)
         b, s = found.get(at.batch), found.get(at.position)
-        if s is not None and (b is not None or at.batch is None):
-            return self.call(runtime.gather, dense, slots, sizes, own_dims, b, s, list(range(rank(x))))
-        width, dense = at.sizes[at.position], dense.reshape(sizes)
+        width, total = at.sizes[at.position], self.packing(node).total
+        packed = [{b: 1, s: total}.get(index, size) for index, size in enumerate(sizes)]
+        merged = [product([size for size, own in zip(packed, own_dims) if own == d]) for d in range(rank(x))]
         if s is not None:
-            rows = _shared(dense, x, s, slots % width)
-            sizes[s] = self.packing(node).total
-        else:
-            rows = _shared(dense, x, found[at.batch], slots.div(width, rounding_mode="trunc"))
-            sizes[found[at.batch]] = 1
-        merged = [product([size for size, own in zip(sizes, own_dims) if own == d]) for d in range(rank(x))]
-        if s is not None:
-            return rows.reshape(merged)
+            if b is not None or at.batch is None:
+                rows = self.call(runtime.gather, dense, slots, sizes, own_dims, b, s, list(range(rank(x))))
+            else:
+                rows = self.call(runtime.picked, dense.reshape(sizes), slots % width, s).reshape(merged)
+            self.builder.describe(rows, x, merged, is_contiguous=True)
+            return rows
+        rows = self.call(runtime.picked, dense.reshape(sizes), slots.div(width, rounding_mode="trunc"), b)
         # One value for each sequence: its rows go where the node has S.
-        rows = rows.movedim(found[at.batch], 0).reshape([-1, *(1,) * (rank(node) - rank(x)), *merged])
+        rows = rows.movedim(b, 0).reshape([-1, *(1,) * (rank(node) - rank(x)), *merged])
         return rows.transpose(0, at.dims[at.position] + 1).squeeze(0)
-
-
-def _shared(dense: Proxy, x: Node, dim: int, index: Proxy) -> Proxy:
-    """Entries that many rows share. Their gradient is a long sum, which must not run in half precision."""
-    dtype = value(x).dtype
-    if dtype.is_floating_point and dtype.itemsize < 4:
-        return dense.float().index_select(dim, index).to(dtype)
-    return dense.index_select(dim, index)
 
 
 def product(sizes: Sequence[Any]) -> Any:

@@ -53,7 +53,13 @@ class Lessons:
 
 
 def run_graph(
-    call: Call, inputs: Inputs, plan: Plan, verdict: Verdict, choice: Choice, lessons: Lessons, padded: Plan
+    call: Call,
+    inputs: Inputs,
+    plan: Plan,
+    verdict: Verdict,
+    choice: Choice,
+    lessons: Lessons,
+    padded: Callable[[], Plan],
 ) -> list[Any]:
     given, graph = verdict.added_to(inputs.given()) | dict(choice.inputs), choice.built.graph
     has_guards = any(one.is_guarded and number not in verdict.exact for number, one in enumerate(plan.exits))
@@ -120,7 +126,7 @@ class _GraphStep(Step):
         verdict: Verdict,
         built: Built,
         lessons: Lessons,
-        padded: Plan,
+        padded: Callable[[], Plan],
     ) -> None:
         meta, args = plan.setting.traced.meta, list(inputs.args)
         self.token, self.plan, self.verdict, self.built = call.token, plan, verdict, built
@@ -195,7 +201,7 @@ class _GraphStep(Step):
         inputs = [
             self._laid_out(number, x) if number in self._entries else x for number, x in enumerate(inputs)
         ]
-        return dict(zip(self._padded.tensor_exits, self._padded.uncompiled(self._with(inputs))))
+        return dict(zip(self._padded().tensor_exits, self._padded().uncompiled(self._with(inputs))))
 
     def was_read(self, index: int) -> Callable[[], None] | None:
         lessons, reason = self.lessons, READ_OUTSIDE if self.token.is_over else READ_AFTER_BREAK

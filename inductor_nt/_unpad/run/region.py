@@ -77,6 +77,9 @@ class Region:
         self._plans: dict[Any, Plan] = {}
         self._lessons: dict[Any, Lessons] = defaultdict(Lessons)
         self._failure: Note | None = None
+        self._padded = functools.cache(
+            functools.partial(Plan, Setting(traced, self.analysis, compiler, {}, {}, {}, {}))
+        )
         self._may_fill = not traced.meta["modes"].grad and keeps_a_cache(self.analysis)
         self._filled_plans: dict[Plan, Plan | None] = {}
         # 1 once a call has been filled. Until then, less one for each that has not.
@@ -104,14 +107,16 @@ class Region:
                     failure = self._failure = _failure(error.__cause__ or error)
         call.notes.append(failure)
         inputs.settle(inputs.guarded)
-        plan = self._padded
+        plan = self._padded()
         return run_graph(
-            call, inputs, plan, Verdict(), plan.graphs.choose(Verdict(), dict), self._lessons[call.mode], plan
+            call,
+            inputs,
+            plan,
+            Verdict(),
+            plan.graphs.choose(Verdict(), dict),
+            self._lessons[call.mode],
+            self._padded,
         )
-
-    @functools.cached_property
-    def _padded(self) -> Plan:
-        return Plan(Setting(self.traced, self.analysis, self.compiler, {}, {}, {}, {}))
 
     def _choose(self, call: Call, inputs: Inputs) -> tuple[Plan, Verdict]:
         plan = self._plan(call, inputs, call.marks)

@@ -1,0 +1,331 @@
+"""Dynamo traces the first layers of a stack, and copies their nodes and guards for the others.
+
+A trace serves as a model only if it has changed nothing in Python and handled no part of another layer, and once a
+second layer has given the same nodes. It is copied for a layer with the same structure, for which its guards hold, and
+whose arguments are alike. Anything else is traced as usual, as is a layer that writes to a KV cache.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.guards import install_guard
+from torch._dynamo.source import LocalSource
+from torch._dynamo.variables import ConstantVariable, ListVariable, TensorVariable, TupleVariable
+from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew, VariableTracker
+from torch._dynamo.variables.builder import VariableBuilder, handle_traced_output
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from .._plugin.changes import wrap
+from .._plugin.patches import Patch
+from .._unpad.run.call import Call
+from ._siblings import Move, Sizes, Unlike, counterparts, described, holds_at, require, value_at
+
+_LEAST_LAYERS, _MOST_TRACES = 3, 8
+_MODULE = variables.UnspecializedNNModuleVariable
+
+
+@dataclass
+class _Traces:
+    """Those of one graph. They are dropped when Python changes a container that a layer could read."""
+
+    found: list[_Trace] = field(default_factory=list)
+    # Objects that the graph has made, and that a layer can reach.
+    reachable: dict[int, Any] = field(default_factory=dict)
+    changes: int = 0
+    # While a layer is traced, all that its code has had on the stack.
+    handled: list[Any] | None = None
+
+    def is_shared(self, x: Any) -> bool:
+        return (
+            not isinstance(x.mutation_type, (AttributeMutationNew, ValueMutationNew))
+            or id(x) in self.reachable
+        )
+
+
+@dataclass
+class _Same:
+    """Equal for one object, which it keeps alive."""
+
+    value: Any
+
+    def __eq__(self, other: Any) -> bool:
+        return self.value is getattr(other, "value", None)
+
+
+def _within(values: Any) -> dict[int, Any]:
+    found: dict[int, Any] = {}
+    VariableTracker.visit(lambda x: found.update({id(x): x}), values)
+    return found
+
+
+def _example(node: Node) -> Any:
+    return node.meta["example_value"]
+
+
+class _Layer:
+    """One call of a module."""
+
+    def __init__(self, traces: _Traces, tx: Any, module: Any, args: Any, kwargs: Any) -> None:
+        siblings = _siblings_of(tx.output, module)
+        self.tx, self.output, self.module, self.source = tx, tx.output, module.value, module.source
+        self.given = [*args, *kwargs.values()]
+        self._names = tuple(kwargs)
+        self.stored = _within(list(self.output.side_effects.store_attr_mutations.values()))
+        self.traces, self.siblings = traces, siblings
+        self.relative = Move(self.source, LocalSource("layer"))
+        traces.reachable |= self.stored | _within(self.given)
+        self.key = self.read()
+
+    def read(self) -> tuple[Any, ...]:
+        """The arguments, modes and assigned attributes. `tensors` gets those arguments for which any like them would do."""
+        self.tensors: list[Any] = []
+        modes: dict[str, Any] = {}
+        self.output.save_global_state(modes)
+        depths = (
+            len(self.tx.symbolic_torch_function_state.mode_stack),
+            torch._C._functorch.maybe_current_level(),
+        )
+        assigned = {
+            (id(owner), name): repr(x.value) if type(x) is ConstantVariable else _Same(x)
+            for owner, own in self.output.side_effects.store_attr_mutations.items()
+            if self.traces.is_shared(owner)
+            for name, x in own.items()
+        }
+        state = [own for _, own in modes.values()], depths, assigned
+        return self._names, tuple(map(self._key, self.given)), state
+
+    def _key(self, x: Any) -> Any:
+        x = x.unwrap()
+        if type(x) is ConstantVariable:
+            return repr(x.value)
+        if type(x) is TensorVariable:
+            require(x not in self.output.side_effects.store_attr_mutations)
+            is_free = x.source is None and id(x) not in self.stored
+            if is_free and x.proxy.node not in self.nodes():
+                self.tensors.append(x)
+            return self.nodes().index(x.proxy.node) if is_free else id(x), described(_example(x.proxy.node))
+        if type(x) is variables.SymNodeVariable:
+            return type(x.sym_num), Sizes([x.sym_num])
+        if x.source is not None:
+            return id(x)
+        require(type(x) in (TupleVariable, ListVariable))
+        return type(x), tuple(map(self._key, x.items))
+
+    def nodes(self) -> list[Node]:
+        return [x.proxy.node for x in self.tensors]
+
+    def effects(self) -> list[Any]:
+        """All that a trace can leave behind, but for nodes, guards and changes to objects."""
+        output, effects = self.output, self.output.side_effects
+        lists = output.random_calls, output.root_tx.debug_locals, output.backward_state
+        lists += effects.tensor_hooks, effects.save_for_backward, vars(output).get("leaves", ())
+        unbacked = [symbol for symbol in output.shape_env.var_to_range if symbol.name.startswith(("u", "zu"))]
+        return [*map(len, (*lists, unbacked)), [described(_example(node)) for node in self.nodes()]]
+
+    def owns(self, source: Any) -> bool:
+        return source is not None and self.relative(source).name != source.name
+
+
+class _Trace:
+    def __init__(self, layer: _Layer, nodes: list[Node], result: Any, handled: Iterable[Any]) -> None:
+        self.layer, self.nodes, self.is_confirmed = layer, nodes, False
+        self.result = self._outline(result)
+        self.key = layer.read()  # Some arguments have become known.
+        others, output = {id(part) for one in layer.siblings for part in one.modules()}, layer.output
+        others -= set(map(id, layer.module.modules()))
+        modules = (x for x in _within(list(handled)).values() if issubclass(type(x), _MODULE))
+        require(others.isdisjoint(id(x.value) for x in modules))
+        self.guards = [guard for guard in output.guards if layer.owns(guard.originating_source)]
+        self.ordered = list(filter(layer.owns, output.guard_on_key_order))
+        self.taken = {x for node in nodes for x in node.all_input_nodes}.difference(nodes)
+        examples = [x for x in map(_example, self.taken - self._subgraphs()) if isinstance(x, torch.Tensor)]
+        results = {x for x in torch.utils._pytree.tree_leaves(self.result) if isinstance(x, Node)}
+        self.results = [node for node in nodes if node in results]
+        memories = [_example(node).untyped_storage()._cdata for node in self.results]
+        require(len({*memories} - {x.untyped_storage()._cdata for x in examples}) == len(memories))
+        require(results <= {*nodes, *layer.nodes()})
+        # Later layers may change what these describe.
+        self.forms = {node: described(_example(node)) for node in self.results}
+        self.lines = self._lines()
+
+    def _subgraphs(self) -> set[Node]:
+        return {node for node in self.taken if node.op == "get_attr"}
+
+    def _outline(self, x: Any) -> Any:
+        x = x.realize()
+        if type(x) in (TupleVariable, ListVariable):
+            require(x.source is None and id(x) not in self.layer.stored | _within(self.layer.given))
+            return (tuple if type(x) is TupleVariable else list)(map(self._outline, x.items))
+        require(type(x) in (TensorVariable, ConstantVariable))
+        require(x not in self.layer.output.side_effects.store_attr_mutations)
+        return x.proxy.node if type(x) is TensorVariable else x
+
+    def _lines(self) -> str:
+        layer = self.layer
+        numbers = {node: at for at, node in enumerate([*layer.nodes(), *self.nodes])}
+
+        def name(x: Node) -> Any:
+            source = x.meta["grapharg"].source if x.op == "placeholder" else None
+            return layer.relative(source).name if layer.owns(source) else numbers.get(x, x.name)
+
+        def target(node: Node) -> Any:
+            own = layer.output.nn_modules.get(node.target) if node.op == "get_attr" else None
+            return len(own.graph.nodes) if isinstance(own, torch.fx.GraphModule) else node.target
+
+        lines = [(target(node), map_arg((node.args, node.kwargs), name)) for node in self.nodes]
+        return repr((lines, map_arg(self.result, name)))
+
+    def carried_to(self, layer: _Layer) -> tuple[list[Any], dict[Node, Node]]:
+        """The guards of that layer, and its nodes for those that this trace takes."""
+        old, output, effects = self.layer, layer.output, layer.output.side_effects
+        require(layer.key == self.key)
+        for a, b in counterparts(old.module, layer.module, {}).values():
+            require(not any(x in effects and effects.is_modified(effects[x]) for x in (a, b)))
+            require(a not in effects or old.owns(effects[a].source))
+        guards, weights, moved = [], [], Move(old.source, layer.source)
+        for guard in self.guards:
+            source = moved(guard.originating_source)
+            if guard.create_fn_name() == "TENSOR_MATCH":
+                weights.append((guard.originating_source, source))
+            else:
+                require(holds_at(output, guard, source))
+                guards.append(source.make_guard(guard.create_fn))
+        new = dict(zip(old.nodes(), layer.nodes()))
+        for pair in weights:
+            a, b = (VariableBuilder(layer.tx, source)(value_at(output, source)).realize() for source in pair)
+            require(type(a) is type(b) is TensorVariable)
+            require(described(_example(a.proxy.node)) == described(_example(b.proxy.node)))
+            new[a.proxy.node] = b.proxy.node
+        inputs = (node for node in self.taken - new.keys() if node.op == "placeholder")
+        require(not any(old.owns(node.meta["grapharg"].source) for node in inputs))
+        return guards, new
+
+    def copied_for(self, layer: _Layer) -> Any:
+        (guards, new), output = self.carried_to(layer), layer.output
+        with output.fake_mode:
+            examples = {node: _like(_example(node)) for node in self.results}
+        require(all(described(examples[node]) == form for node, form in self.forms.items()))
+        install_guard(*guards)
+        output.guard_on_key_order.update(map(Move(self.layer.source, layer.source), self.ordered))
+        for node in self.nodes:
+            new[node] = output.graph.node_copy(node, lambda x: new.get(x, x))
+        found = dict(zip(self.layer.nodes(), layer.tensors))
+        for node, example in examples.items():
+            proxy = torch.fx.Proxy(new[node], output.current_tracer)
+            found[node] = handle_traced_output(example, layer.tx, proxy, {}, None, TensorVariable)
+
+        def built(x: Any) -> Any:
+            if type(x) is list:
+                return ListVariable(list(map(built, x)), mutation_type=ValueMutationNew())
+            return TupleVariable(list(map(built, x))) if type(x) is tuple else found.get(x, x)
+
+        return built(self.result)
+
+
+def _like(x: torch.Tensor) -> torch.Tensor:
+    new = torch.empty_strided(
+        x.shape, x.stride(), dtype=x.dtype, device=x.device, requires_grad=x.requires_grad
+    )
+    with torch.enable_grad():
+        return new if x.is_leaf else new.clone()
+
+
+def _siblings_of(output: Any, module: Any) -> list[torch.nn.Module]:
+    """The modules of its class in the container from which it was taken."""
+    source = module.source
+    while getattr(source, "base", None) and source.base.name == source.name:
+        source = source.base
+    require(module.value._modules and hasattr(source, "index"))
+    held = value_at(output, source.base)
+    require(isinstance(held, (dict, list, tuple, torch.nn.ModuleList, torch.nn.Sequential)))
+    found = [x for x in (held.values() if isinstance(held, dict) else held) if type(x) is type(module.value)]
+    require(len(found) >= _LEAST_LAYERS)
+    return found
+
+
+def _call_module(stock: Callable[..., Any], module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    output = tx.output
+    traces = vars(output).setdefault("layer_traces", _Traces()) if Call.active() else None
+    if traces is None or traces.handled is not None or not output.is_root_tracer():
+        return stock(module, tx, args, kwargs)
+    try:
+        layer = _Layer(traces, tx, module, args, kwargs)
+    except Unlike:
+        layer = None
+    if layer is None:
+        return stock(module, tx, args, kwargs)
+    for trace in traces.found:
+        with contextlib.suppress(Unlike):
+            require(trace.is_confirmed)
+            return trace.copied_for(layer)
+    return _traced(traces, layer, lambda: stock(module, tx, args, kwargs))
+
+
+def _traced(traces: _Traces, layer: _Layer, run: Callable[[], Any]) -> Any:
+    graph = layer.output.graph
+    last, before = graph._root.prev, (layer.effects(), traces.changes, layer.key[2:])
+    traces.handled = handled = []
+    try:
+        result = run()
+    finally:
+        traces.handled = None
+    with contextlib.suppress(Unlike):
+        require(len(traces.found) < _MOST_TRACES and before[:2] == (layer.effects(), traces.changes))
+        nodes = list(graph.nodes)
+        nodes = nodes[nodes.index(last) + 1 :] if last in nodes else nodes
+        new = _Trace(layer, [node for node in nodes if node.op != "placeholder"], result, handled)
+        require(new.key[2:] == before[2])
+        layer.key = new.key
+        for old in traces.found:
+            with contextlib.suppress(Unlike):
+                require(old.lines == new.lines)
+                old.carried_to(layer)
+                new.is_confirmed = True
+        traces.found.append(new)
+    return result
+
+
+def _push(stock: Callable[..., Any], tx: Any, value: Any) -> None:
+    traces = vars(tx.output).get("layer_traces")
+    if traces is not None and traces.handled is not None:
+        traces.handled.append(value)
+    stock(tx, value)
+
+
+def _change(stock: Callable[..., Any], effects: Any, container: Any) -> None:
+    traces = vars(effects.output_graph_weakref() or effects).get("layer_traces")
+    if traces is not None and traces.is_shared(container):
+        traces.found, traces.changes = [], traces.changes + 1
+    stock(effects, container)
+
+
+FEATURES = {
+    "one trace for alike layers": [
+        Patch(
+            "torch._dynamo.variables.nn_module.UnspecializedNNModuleVariable.call_function",
+            wrap(_call_module),
+            "In an unpadded model, a layer that is like two before it gets a copy of their nodes and guards.",
+            reads=[
+                "torch._dynamo.output_graph.OutputGraph: is_root_tracer save_global_state",
+                "torch._guards.Guard: create_fn_name",
+            ],
+        ),
+        Patch(
+            "torch._dynamo.symbolic_convert.InstructionTranslatorBase.push",
+            wrap(_push),
+            "While a layer of an unpadded model is traced, the objects that it handles are noted.",
+        ),
+        Patch(
+            "torch._dynamo.side_effects.SideEffects.mutation",
+            wrap(_change),
+            "A change to a container that the layers of an unpadded model can read ends the copying of their traces.",
+        ),
+    ]
+}
