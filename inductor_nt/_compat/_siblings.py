@@ -43,24 +43,23 @@ def described(x: Tensor) -> Any:
 
 
 def counterparts(a: Any, b: Any, found: dict[int, tuple[Any, Any]]) -> dict[int, tuple[Any, Any]]:
-    """Adds each mutable part of `a`, with that of `b`. Only a module's own integers and strings may differ."""
+    """Adds each mutable part of `a`, with that of `b`. Only integers and strings in attributes and dicts may differ."""
     if a is b or (id(a) in found and found[id(a)][1] is b):
         return found
     require(type(a) is type(b) and id(a) not in found)
     parts: Any = ()
     if isinstance(a, (nn.Module, Tensor)):
-        require(list(vars(a)) == list(vars(b)) and (isinstance(a, nn.Module) or described(a) == described(b)))
-        found[id(vars(a))] = vars(a), vars(b)
-        parts = [
-            (x, y) for x, y in zip(vars(a).values(), vars(b).values()) if {type(x), type(y)} not in _LABELS
-        ]
-    elif isinstance(a, (dict, list, tuple)):
-        require(not getattr(a, "__dict__", None) and not getattr(b, "__dict__", None))
-        require(list(a) == list(b) if isinstance(a, dict) else len(a) == len(b))
-        parts = zip(a.values(), b.values()) if isinstance(a, dict) else zip(a, b)
+        require(isinstance(a, nn.Module) or described(a) == described(b))
+        parts = [(vars(a), vars(b))]
+    elif isinstance(a, dict):
+        require(list(a) == list(b) and not getattr(a, "__dict__", None) and not getattr(b, "__dict__", None))
+        parts = [(x, y) for x, y in zip(a.values(), b.values()) if {type(x), type(y)} not in _LABELS]
+    elif type(a) in (list, tuple, torch.Size):
+        require(len(a) == len(b))
+        parts = zip(a, b)
     else:
         require(type(a) in _LITERALS and repr(a) == repr(b))
-    if not isinstance(a, (tuple, *_LITERALS)) or isinstance(a, set):
+    if isinstance(a, (nn.Module, Tensor, dict, list, set)):
         found[id(a)] = a, b
     for x, y in parts:
         counterparts(x, y, found)

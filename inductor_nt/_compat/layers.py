@@ -124,7 +124,7 @@ class _Layer:
     def effects(self) -> list[Any]:
         """All that a trace can leave behind, but for nodes, guards and changes to objects."""
         output, effects = self.output, self.output.side_effects
-        lists = output.random_calls, output.root_tx.debug_locals, output.backward_state
+        lists: Any = output.random_calls, output.root_tx.debug_locals, output.backward_state
         lists += effects.tensor_hooks, effects.save_for_backward, vars(output).get("leaves", ())
         unbacked = [symbol for symbol in output.shape_env.var_to_range if symbol.name.startswith(("u", "zu"))]
         return [*map(len, (*lists, unbacked)), [described(_example(node)) for node in self.nodes()]]
@@ -271,7 +271,7 @@ def _call_module(stock: Callable[..., Any], module: Any, tx: Any, args: Any, kwa
 def _traced(traces: _Traces, layer: _Layer, run: Callable[[], Any]) -> Any:
     graph = layer.output.graph
     last, before = graph._root.prev, (layer.effects(), traces.changes, layer.key[2:])
-    traces.handled = handled = []
+    traces.handled = handled = list[Any]()
     try:
         result = run()
     finally:

@@ -16,7 +16,7 @@ class Decoder(nn.Module):
 
     def forward(self, ids, attention_mask, labels, extra=None):
         x = self.before(self, self.words(ids), extra) if self.before else self.words(ids)
-        at = torch.arange(ids.shape[1])
+        at = torch.arange(ids.shape[1], device=ids.device)
         seen = attention_mask.bool()[:, None, None] & (at[:, None] >= at)
         x = x + F.scaled_dot_product_attention(*self.projection(x)[:, None].chunk(3, -1), seen)[:, 0]
         return (

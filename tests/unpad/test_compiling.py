@@ -80,9 +80,7 @@ def test_layers_under_inductor(name, device):
 @pytest.mark.quick("cuda")
 @pytest.mark.parametrize("name", cases(["window", "learnt bias", "token loss"], ["window"]))
 def test_the_checks_compile_for_a_gpu(name, target, monkeypatch):
-    monkeypatch.setattr(
-        Compiler, "check", lambda self, piece, device: Compiled(piece, target.backend(), False)
-    )
+    monkeypatch.setattr(Compiler, "check", lambda self, piece: Compiled(piece, target.backend(), False))
     pair = Pair(Model(FREE_OF_PADDING[name]).to(target.device))
     for side in ("right", "gaps"):
         mask = make_mask(side).to(target.device)

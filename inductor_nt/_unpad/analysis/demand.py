@@ -1,15 +1,16 @@
 """Runs the end of a rewritten graph only on the rows that reach a result: those with a label, or those that are picked.
 
-Logits are usually an output too, though in training few read them. Such an output is *deferred*: the graph gives what
-its head takes, and the head runs on all rows only if somebody reads them.
+Logits are usually an output, though few read them whole. Such an output is *deferred*: the graph gives what its head
+takes, and the head runs on the rows that somebody reads.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +32,15 @@ _LEAST_SHARE = 0.04
 FRONTIER = "frontier"
 
 
+class Later(NamedTuple):
+    """The graph of a deferred output."""
+
+    piece: Piece
+    layout: int
+    # The dim of `FRONTIER` that has its rows and nothing else, if there is one.
+    dim: int | None
+
+
 class Demand:
     """It asks the checks for the number of rows, so every rewrite of a plan needs one."""
 
@@ -39,18 +49,20 @@ class Demand:
         outputs = rewrite.analysis.outputs
         least = _LEAST_SHARE * sum(rule_of(node).work() for node in {*self.values.rows, *rewrite.fused})
         self.nodes: list[Node] = []
-        for may_defer in (False, True) if self.values.builder.traced.meta["modes"].grad else (False,):
+        for may_defer in (False, True):
             nodes = self._suffix(may_defer)
             if sum(rule_of(node).work() for node in nodes) > least and self._is_whole(nodes, may_defer):
                 self.nodes = nodes
                 break
         self.deferred = [number for number, node in enumerate(outputs) if any(node is x for x in self.nodes)]
-        if self.nodes:
+        # Whether the graph reads any of their rows.
+        self.is_read = bool(self._readers(self.nodes))
+        if self.is_read:
             self._packing = self.values.packing(self.nodes[0])
             flags = (self._flags(x, reader) for x, reader in self._readers(self.nodes))
             self.flags = functools.reduce(operator.or_, flags) & self._packing.keep
             if any(node.meta.get("is_pinned") for node in _ancestors(self.flags.node)):
-                self.nodes, self.deferred = [], []
+                self.nodes, self.deferred, self.is_read = [], [], False
                 return
             count = self.flags.sum().clamp(min=2)  # Fewer would be compiled apart.
             self.count = rewrite.choose(Demand, Choice([], [count], 0))[1][0]
@@ -59,10 +71,12 @@ class Demand:
     def frontier(self) -> list[Node]:
         return self._frontier(self.nodes)
 
-    def apply(self) -> dict[int, Piece]:
+    def apply(self) -> dict[int, Later]:
         """Change the builder's graph, which must have been described. Gives the graph of each deferred output."""
-        values, packing, builder = self.values, self._packing, self.values.builder
         later = {number: self._later(number) for number in self.deferred}
+        if not self.is_read:
+            return later
+        values, packing, builder = self.values, self._packing, self.values.builder
         rows = values.call(_demanded, self.flags, packing.slots, self.count)
         slots = packing.slots.index_select(0, rows)
         start = next(iter(builder.graph.nodes))
@@ -114,25 +128,25 @@ class Demand:
         return len(packed) == 1 and not rule_of(node).is_random and all(map(_is_weight, others))
 
     def _is_whole(self, nodes: list[Node], may_defer: bool) -> bool:
-        """One layout, and for deferred outputs, one narrow operand from which a loss takes them."""
+        """One layout. Deferred outputs have one narrow operand, and are read by a loss in training, or are very wide."""
         readers, frontier = self._readers(nodes), self._frontier(nodes)
-        if (
-            not readers
-            or len({self.values.places[x][0].layout for x in nodes}) > 1
-            or any(map(is_tuple, frontier))
-        ):
+        if len({self.values.places[x][0].layout for x in nodes}) > 1 or any(map(is_tuple, frontier)):
             return False
         if not may_defer:
-            return True
-        exits = [
-            (node, one) for node, one in zip(self.rewrite.analysis.outputs, self._exits) if node in nodes
-        ]
-        return (
-            len(frontier) == 1
-            and all(isinstance(rule_of(reader), OverClasses) for _, reader in readers)
-            and all(
-                one.geometry is not None and elements(node) > elements(frontier[0]) for node, one in exits
+            return bool(readers)
+        outputs = [(x, one) for x, one in zip(self.rewrite.analysis.outputs, self._exits) if x in nodes]
+        if len(frontier) != 1 or any(one.geometry is None for _, one in outputs):
+            return False
+        if not readers:
+            positions = math.prod(
+                map(hint, self.values.extent(frontier[0], self.values.places[frontier[0]][0]))
             )
+            is_wide = all(elements(x) >= chunks.LEAST_CLASSES * positions for x, _ in outputs)
+            return is_wide and len(outputs) == 1 and not any(map(has_own_gradient, nodes))
+        return (
+            self.values.builder.traced.meta["modes"].grad
+            and all(isinstance(rule_of(reader), OverClasses) for _, reader in readers)
+            and all(elements(x) > elements(frontier[0]) for x, _ in outputs)
         )
 
     def _packed(self, node: Node) -> list[Node]:
@@ -161,11 +175,14 @@ class Demand:
             return values.call(_named, values.call(torch.where, counted, numbers.squeeze(1), -1), keep)
         return values.call(_named, rule.move(values, [numbers], -1), keep)
 
-    def _later(self, number: int) -> Piece:
+    def _later(self, number: int) -> Later:
         values, (x,) = self.values, self.frontier
         given = values.builder.input(FRONTIER, values.packed_shape(x))
         copy = Copier(values, {values.rows[x].node: given.node})
-        return values.builder.cut(Proxy(copy(self._exits[number].value.node), values.builder))
+        piece = values.builder.cut(Proxy(copy(self._exits[number].value.node), values.builder))
+        at = values.geometry(x)
+        is_whole = set(values.in_dim(x, dim := at.dims[at.position])) <= set(at.lead)
+        return Later(piece, values.places[x][0].layout, dim if is_whole else None)
 
     def _chunk(self, scores: Node, loss: Node, copy: Copier) -> None:
         """From the last product on, a head with many classes runs a few rows at a time."""

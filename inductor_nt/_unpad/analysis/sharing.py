@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from ..capture.trace import Checkpoint
 from ..emit.pieces import Piece
 from ..emit.relayout import Copier, reordered
 from ..emit.runtime import picked
@@ -153,6 +154,9 @@ class _Copier(Copier):
             return super().arguments(node)
         query, key, val = map(self, node.args[:3])
         key, val = (self.before(node, picked, x, self.owners) for x in (key, val))
+        # These copies are made again in the backward pass, and not stored.
+        checkpoint, modes = node.meta["context"]
+        key.meta["context"] = val.meta["context"] = checkpoint or Checkpoint({}), modes
         options = node.kwargs | {"key_offsets": node.args[3], "key_max_seqlen": node.kwargs["max_seqlen"]}
         options |= {"align": "end"} | ({"sinks": self(options["sinks"])} if "sinks" in options else {})
         if mask := options.get("attn_mask"):

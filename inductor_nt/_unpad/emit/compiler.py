@@ -31,6 +31,10 @@ from .repeats import is_free, segments, with_own_part
 Given = Mapping[Hashable, Any]
 Graph = Callable[[Given], Any]
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+# Inductor would otherwise compile a norm's gradient again whenever the number of rows passes one of several limits.
+_FOR_ANY_ROWS = {"triton.mix_order_reduction_non_strict_mode": True}
+# A part this small, with no product in it, runs as fast uncompiled.
+_FEW_NODES = 4
 
 
 class CompileError(Exception):
@@ -56,7 +60,10 @@ class Compiler:
     @staticmethod
     def of(backend: Any = "inductor", mode: str | None = None, options: Any = None) -> Compiler:
         if backend == "inductor":
-            return Compiler(torch._TorchCompileInductorWrapper(mode, options, True))
+            wrapper = torch._TorchCompileInductorWrapper(mode, options, True)
+            without_graphs = {"triton.cudagraphs": False} if "no-cudagraphs" in (mode or "") else {}
+            wrapper.config = _FOR_ANY_ROWS | without_graphs | wrapper.config
+            return Compiler(wrapper)
         return Compiler(torch._TorchCompileWrapper(backend, mode, options, True))
 
     @property
@@ -71,7 +78,15 @@ class Compiler:
 
     @property
     def may_replay(self) -> bool:
-        return self.name == "inductor" and self.backend.config.get("triton.cudagraphs") is None
+        return self.name == "inductor" and self.backend.config.get("triton.cudagraphs") is not False
+
+    def replays(self, piece: Piece) -> bool:
+        meta = piece.traced.meta
+        return (
+            self.may_replay
+            and meta["device"].type in recording.DEVICES
+            and (self.rounds_rows or not meta["modes"].grad)
+        )
 
     def rows_for(self, kept: int, positions: int) -> int:
         """N. A CUDA graph is recorded for each, so then there are few."""
@@ -80,8 +95,7 @@ class Compiler:
     def model(self, piece: Piece) -> Graph:
         """A CUDA graph is recorded for the addresses of its weights, so there each layer needs its own."""
         backend = None if self.name == "eager" else self.backend
-        meta = piece.traced.meta
-        may_replay = self.may_replay and not meta["modes"].grad and meta["device"].type in recording.DEVICES
+        may_replay = self.replays(piece) and not self.rounds_rows
         is_whole = backend is None or self.rounds_rows
         parts = (
             [[node for node in piece.body if not is_free(node)]] if is_whole else segments(piece, may_replay)
@@ -94,13 +108,19 @@ class Compiler:
             is_head = (
                 head and part.body[-len(head.nodes) :] == head.nodes and part.results == (head.nodes[-1],)
             )
-            return Chunked(Compiled(part, backend), head) if is_head else Compiled(part, backend)
+            nodes = [node for node in part.body if not is_free(node)]
+            is_small = len(nodes) <= _FEW_NODES and not any(node.meta["is_heavy"] for node in nodes)
+            return (
+                Chunked(Compiled(part, backend), head)
+                if is_head
+                else Compiled(part, None if is_small else backend)
+            )
 
         return Compiled(piece, backend) if len(parts) < 2 else Layers(piece, parts, compiled, may_replay)
 
-    def check(self, piece: Piece, device: torch.device) -> Compiled:
-        """On a GPU the checks would be many small launches. On the CPU they cost less than their compilation."""
-        is_worthwhile = self.name == "inductor" and device.type != "cpu"
+    def check(self, piece: Piece) -> Compiled:
+        """Compiling the checks takes seconds and saves half a millisecond, which counts only beside a replay."""
+        is_worthwhile = self.replays(piece) and piece.traced.meta["device"].type != "cpu"
         return Compiled(piece, Compiler.of().backend if is_worthwhile else None, checkpoints=False)
 
 

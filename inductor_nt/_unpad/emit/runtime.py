@@ -65,7 +65,7 @@ def index(keep: Tensor) -> tuple[Tensor, Tensor]:
 def summary(numbers: Sequence[Tensor]) -> Tensor:
     """All that the host needs to know, in one tensor and so for one sync."""
     device = max((number.device for number in numbers), key=lambda device: device.type != "cpu")
-    return torch.stack([number.to(device, torch.int64) for number in numbers])
+    return torch.stack([number.to(device) for number in numbers]).long()
 
 
 def spread(keep: Tensor, *fields: Any) -> Tensor:

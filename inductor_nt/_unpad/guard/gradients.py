@@ -79,11 +79,14 @@ class Unwrap(torch.autograd.Function):
             memory,
             x.is_leaf,
         )
+        ctx.set_materialize_grads(False)
         return form.data.detach()
 
     @staticmethod
     @torch.compiler.disable
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return None, None, None
         form = ctx.form.holding(grad)
         # A leaf keeps its gradient, and a gradient of this gradient needs its history.
         is_plain = (

@@ -15,7 +15,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._pytree import tree_any_only, tree_map_only
 
 from ..capture.whole import by_whole_ops
-from . import ops, steps, tensor
+from . import ops, recipes, steps, tensor
 from .form import is_alias
 from .tensor import State, Wrapper
 
@@ -37,6 +37,7 @@ _FOR_AUTOGRAD = _functions("grad grad_dtype names _backward_hooks requires_grad_
 _FOR_AUTOGRAD |= {one for one in QUESTIONS if one.__name__ == "__set__"}
 QUESTIONS -= _FOR_AUTOGRAD
 _DIRECT = QUESTIONS | _FOR_AUTOGRAD
+_SHOW_GRADIENTS = _functions("grad_fn _backward_hooks requires_grad_ register_hook retain_grad")
 _BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 # They reach the memory without the dispatcher.
 _ON_MEMORY = _functions(
@@ -57,6 +58,8 @@ class Guarded(Wrapper):
         if func in _BACKWARD:
             return _backward(func, args, kwargs or {})
         with Plainly():
+            if func in _SHOW_GRADIENTS:
+                recipes.watch(args[0])
             # Dynamo asks a real tensor for its storage, to make a fake one.
             if func in _DIRECT or torch._guards.CompileContext.try_get():
                 return func(*args, **(kwargs or {}))
@@ -88,6 +91,7 @@ torch._dynamo.eval_frame.skip_code(Guarded.__torch_function__.__code__)
 def _backward(func: Any, args: Any, kwargs: Any) -> Any:
     """Autograd's hooks inherit ``Plainly``, under which a checkpoint would not run again as it ran. So avoid it."""
     with Plainly():
+        tree_map_only(Guarded, recipes.watch, (args, kwargs))
         args = tree_map_only(Guarded, tensor.for_backward, args[0]), *args[1:]
     with Plainly() if tree_any_only(Guarded, lambda x: True, (args, kwargs)) else nullcontext():
         return func(*args, **kwargs)

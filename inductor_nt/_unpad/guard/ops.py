@@ -14,11 +14,11 @@ from ..capture.writes import plain_form
 from ..emit.runtime import laid_out
 from ..nodes import aten, ops, stride_order
 from . import eager, tensor
-from .deferred import Deferred
+from .chunked import chunked
 from .eager import NeedsExact, Op, Traced, meta_of
 from .form import Form
-from .gradients import Unwrap
 from .lengths import BY_LENGTHS
+from .recipes import deferred, recipe_of
 from .shortcuts import shortcut
 from .steps import Step, Watched, copied
 from .tensor import Wrapper
@@ -28,7 +28,8 @@ _CASTS = ops("to _to_copy type_as")
 
 def apply(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Autograd is on, and guarded tensors answer questions about their shapes directly."""
-    if any(isinstance(x, Wrapper) for x in args[:2]) and (result := shortcut(func, args)) is not None:
+    may_shorten = any(isinstance(x, Wrapper) and not recipe_of(x) for x in args[:2])
+    if may_shorten and (result := shortcut(func, args)) is not None:
         return result
     tensors: list[Any] = []
     op = Op(func, args, kwargs, tensors)
@@ -45,8 +46,6 @@ def apply(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not isinstance(tensors[0], Wrapper):
             return op(tensors)
         return _cast(op, tensors)
-    if packet is aten.clone and not kwargs and _is_pending(tensors[0]):
-        return _deferred_copy(op, tensors, tensors[0].dtype)
     if packet is aten.broadcast_tensors:
         sizes = torch.broadcast_shapes(*(x.shape for x in tensors))
         return [x if x.shape == sizes else apply(aten.expand.default, (x, sizes), {}) for x in tensors]
@@ -119,6 +118,10 @@ class _OpStep(Step):
 
 def _compute(op: Op, tensors: list[Any]) -> Any:
     guarded = [number for number, x in enumerate(tensors) if isinstance(x, Wrapper)]
+    if recipe_of(tensors[guarded[0]]):
+        result = deferred(op, tensors)
+        if result is not None or (result := chunked(apply, op, tensors)) is not None:
+            return result
     try:
         return _by_rule(op, tensors, tensors[guarded[0]])
     except NeedsExact as needed:
@@ -194,24 +197,8 @@ def _cast(op: Op, tensors: list[Any]) -> Tensor:
         return tensor.wrap(type(x), _OpStep(op, tensors, None, x.device), {0: moved}, tensors)[0]
     if target is probe:
         return x
-    if _is_pending(x):
-        return _deferred_copy(op, tensors, target.dtype)
     given: list[Any] = []
     return _compute(Op(aten.to.dtype, (x, target.dtype, False, True), {}, given), given)
-
-
-def _is_pending(x: Wrapper) -> bool:
-    return isinstance(form := x.state.form, Deferred) and form.is_pending
-
-
-def _deferred_copy(op: Op, tensors: list[Any], dtype: torch.dtype) -> Tensor:
-    """Accelerate casts every output and DistributedDataParallel may clone it, whether or not it is ever read."""
-    x = tensors[0]
-    form, has_history = x.state.form, torch.is_grad_enabled() and x.requires_grad and dtype.is_floating_point
-    blank = Unwrap.apply(x, form.holding(form.blank), None) if has_history else form.blank
-    return tensor.wrap(type(x), _OpStep(op, tensors, None, x.device), {0: form.cast(blank, dtype)}, tensors)[
-        0
-    ]
 
 
 def _moved(op: Op, inputs: list[Any]) -> Form:

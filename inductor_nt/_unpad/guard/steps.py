@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,8 @@ from torch import Tensor
 from ..emit import runtime
 from ..emit.modes import Modes
 from .form import Form
+
+_local = threading.local()
 
 
 class StaleError(RuntimeError):
@@ -181,7 +184,8 @@ def exact(cell: Cell) -> Tensor:
     steps = list(dict.fromkeys(own.step for own in cells if own not in found))
     uses = Counter(parent for step in steps for parent in step.parents())
     for step in steps:
-        step.recompute(found)
+        with _replaying():
+            step.recompute(found)
         for own in list(step.cells.values()):
             if own.exact is None and (own is cell or step.modes.grad or own.form() is not None):
                 own.exact = found[own][1]
@@ -190,6 +194,20 @@ def exact(cell: Cell) -> Tensor:
             if not uses[parent]:
                 del found[parent]
     return cell.exact  # type: ignore[return-value]
+
+
+@contextmanager
+def _replaying() -> Iterator[None]:
+    before, _local.is_replaying = is_replaying(), True
+    try:
+        yield
+    finally:
+        _local.is_replaying = before
+
+
+def is_replaying() -> bool:
+    """What is computed meanwhile has not been asked for: printing gets here too."""
+    return getattr(_local, "is_replaying", False)
 
 
 def read(cell: Cell) -> Tensor:

@@ -83,6 +83,8 @@ class Wrapper(Tensor):
     live: Tensor | None = None
     # Its place in autograd's graph when it was made, or when `live` was.
     history: Any = (False, None)
+    # Of deferred logits: what their head takes, with its history.
+    sources: Sequence[Tensor] = ()
 
     @classmethod
     def of(cls: type[T], state: State, sizes_and_strides: Any = None) -> T:
@@ -261,7 +263,7 @@ def release(tensors: Sequence[Wrapper]) -> None:
         except RuntimeError:  # The profiler knows one of them.
             _forward(x, own)
             continue
-        for name in ("state", "parent", "live", "history"):
+        for name in ("state", "parent", "live", "history", "sources"):
             if name in vars(x):
                 vars(own)[name] = vars(x).pop(name)
         own.live, own.__class__, x.__class__ = None, type(x), Tensor  # type: ignore[attr-defined, assignment]

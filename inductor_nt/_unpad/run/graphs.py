@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..analysis import exits
-from ..analysis.demand import Demand
+from ..analysis.demand import Demand, Later
 from ..analysis.rewrite import Rewrite
 from ..analysis.sharing import SHARED, Sharing
 from ..emit.compiler import Compiled, Given, Graph
@@ -20,8 +20,8 @@ from .prefixes import tree_of
 
 # Sharing copies keys and values for each sequence, and may take a second compilation. It must save more than that.
 _LEAST_ROWS, _LEAST_SHARE = 16, 0.1
-# After so many calls with nothing to share, only one in so many looks.
-_PATIENCE = 16
+# After so many calls with nothing to share, the time between looks doubles, up to a limit.
+_PATIENCE, _LONGEST_PAUSE = 8, 128
 
 
 class Variant(NamedTuple):
@@ -35,13 +35,14 @@ class Built(NamedTuple):
 
     variant: Variant
     graph: Graph
-    deferred: Mapping[int, Compiled]
+    deferred: Mapping[int, tuple[Compiled, Later]]
 
 
 class Choice(NamedTuple):
     built: Built
     inputs: Given  # Those that only this graph takes.
     unshared: Note | None = None  # Why nothing is shared, or from where on.
+    can_defer: bool = False
 
 
 class Graphs:
@@ -51,7 +52,7 @@ class Graphs:
         # A rewrite that has served a look, and that no pass has changed yet.
         self._unused: dict[tuple[int, ...], Any] = {}
         self._misses = 0
-        # Once a deferred output has been read, it is better computed with the loss.
+        # Once a deferred output has been read, it is better computed at once.
         self.may_defer = True
 
     def choose(self, verdict: Any, given: Callable[[], Given]) -> Choice:
@@ -60,13 +61,14 @@ class Graphs:
         # A checkpoint around the call runs it again, and must then get the same graph.
         is_checkpointed = in_checkpoint()
         can_defer = self.may_defer and not is_checkpointed and not tensor.is_collecting()
-        is_narrow = bool(plan.demand and plan.demand.nodes) and (can_defer or not plan.demand.deferred)
+        demand = plan.demand
+        is_narrow = bool(demand and demand.nodes) and (can_defer or not (demand.deferred and demand.is_read))
         variant = Variant(min(usable) if usable else self._new_forms(verdict.forms), is_narrow)
         inputs, note = self._shared_inputs(variant, verdict, given, is_checkpointed)
         variant = variant._replace(is_shared=bool(inputs))
         if variant not in self.built:
             self.built[variant] = self._build(variant)
-        return Choice(self.built[variant], inputs, note)
+        return Choice(self.built[variant], inputs, note, can_defer)
 
     def rewritten(self, variant: Variant) -> tuple[Rewrite, list[Any], dict[int, Any], Demand | None]:
         """With the results of its graph, the pieces of the deferred exits, and its demand."""
@@ -87,7 +89,9 @@ class Graphs:
         rewrite, results, later, _ = self.rewritten(variant)
         piece = rewrite.values.builder.cut(tuple(results), rewrite.effects.values())
         graph = self._plan.late.checking(self._plan.setting.compiler.model(piece))
-        return Built(variant, graph, {number: Compiled(own, None) for number, own in later.items()})
+        return Built(
+            variant, graph, {number: (Compiled(own.piece, None), own) for number, own in later.items()}
+        )
 
     def _new_forms(self, allowed: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
         """A choice that has changed may do so again, so it gets the most general form that is still special."""
@@ -116,7 +120,8 @@ class Graphs:
         if look is None:
             return {}, sharing.note or why("there is one sequence, or no work that they could share")
         self._misses += 1
-        if self._misses > _PATIENCE and self._misses % _PATIENCE and not must_look:
+        pause = min(1 << self._misses.bit_length() - 1, _LONGEST_PAUSE)
+        if self._misses > _PATIENCE and self._misses % pause and not must_look:
             return {}, why("recent batches had nothing to share")
         layout = verdict.layouts[sharing.layout]
         with torch.no_grad():

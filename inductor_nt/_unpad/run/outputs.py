@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,15 +16,15 @@ from torch.fx import Node
 from ..analysis.demand import FRONTIER
 from ..emit.compiler import Given
 from ..emit.modes import in_backward, in_checkpoint
-from ..emit.runtime import laid_out
+from ..emit.runtime import laid_out, picked
 from ..guard import steps, tensor
-from ..guard.deferred import Deferred
+from ..guard.deferred import Deferred, Head
 from ..guard.form import Form, Mask
 from ..guard.guarded import Guarded
 from ..guard.steps import Step, Watched
 from ..nodes import Note, stride_order, value
 from .call import Call
-from .graphs import Built, Choice
+from .graphs import Choice
 from .inputs import Inputs, add_form
 from .masks import Mark
 from .plan import Plan, Verdict
@@ -63,9 +64,7 @@ def run_graph(
 ) -> list[Any]:
     given, graph = verdict.added_to(inputs.given()) | dict(choice.inputs), choice.built.graph
     has_guards = any(one.is_guarded and number not in verdict.exact for number, one in enumerate(plan.exits))
-    step = (
-        _GraphStep(call, inputs, given, plan, verdict, choice.built, lessons, padded) if has_guards else None
-    )
+    step = _GraphStep(call, inputs, given, plan, verdict, choice, lessons, padded) if has_guards else None
     results = graph(given)
     call.ran(plan, verdict, choice)
     call.notes += plan.notes
@@ -76,7 +75,7 @@ def run_graph(
     if step:
         step.sizes, step.witnesses = sizes, results[len(plan.tensor_exits) + len(plan.doubt_exits) :]
         for number, guarded in tensor.wrap(Guarded, step, step.forms(results, given), inputs.args).items():
-            outputs[number] = guarded
+            outputs[number], guarded.sources = guarded, step.sources.pop(number, ())
         _rehearse(call, step, lessons)
     nodes = plan.setting.analysis
     for (number, (base, way)), arguments in zip(plan.views.items(), ways):
@@ -124,12 +123,13 @@ class _GraphStep(Step):
         given: dict[Any, Any],
         plan: Plan,
         verdict: Verdict,
-        built: Built,
+        choice: Choice,
         lessons: Lessons,
         padded: Callable[[], Plan],
     ) -> None:
         meta, args = plan.setting.traced.meta, list(inputs.args)
-        self.token, self.plan, self.verdict, self.built = call.token, plan, verdict, built
+        self.token, self.plan, self.verdict, self.built = call.token, plan, verdict, choice.built
+        self._can_defer, self.sources = choice.can_defer, dict[int, list[Tensor]]()
         self.lessons, self._padded, self.sizes, self._breaks = lessons, padded, (), call.memory.breaks
         self.layouts = {**inputs.layouts, **verdict.layouts}
         # All but the tensors of the traced graph, which `inputs` has, and which come first.
@@ -156,9 +156,7 @@ class _GraphStep(Step):
 
     def recompute(self, found: Any) -> None:
         self._originals.check()
-        may_defer = self.plan.graphs.may_defer  # Printing gets here too, and is no read.
         super().recompute(found)
-        self.plan.graphs.may_defer = may_defer
 
     def forms(self, results: Sequence[Any], given: Given) -> dict[int, Form]:
         plan, found = self.plan, {}
@@ -176,18 +174,36 @@ class _GraphStep(Step):
 
     def _deferred(self, number: int, form: Any, given: Given) -> Form:
         """The weights are copied, so that it can still be read after the optimizer's step."""
-        head, modes, graphs = self.built.deferred[number], self.modes, self.plan.graphs
-        keys = [key for key in head.piece.keys if key != FRONTIER and isinstance(given[key], Tensor)]
-        numbers = {key: given[key] for key in head.piece.keys if key != FRONTIER and key not in keys}
+        (graph, later), modes, graphs = self.built.deferred[number], self.modes, self.plan.graphs
+        keys = [key for key in graph.piece.keys if key != FRONTIER and isinstance(given[key], Tensor)]
+        numbers = {key: given[key] for key in graph.piece.keys if key != FRONTIER and key not in keys}
+        total, node = len(form.layout.slots), self.plan.setting.analysis.outputs[number]
+        classes = math.prod(form.geometry.packed(1))
 
-        def compute(tensors: Sequence[Tensor]) -> Tensor:
-            graphs.may_defer = False
-            with modes._replace(grad=torch.is_grad_enabled()).entered():
-                return head(numbers | dict(zip([FRONTIER, *keys], tensors)))
+        def run(tensors: Sequence[Tensor], count: int) -> Tensor:
+            with modes._replace(grad=modes.grad and torch.is_grad_enabled()).entered():
+                return graph(
+                    numbers | dict(zip([FRONTIER, *keys], tensors)) | {("total", later.layout): count}
+                )
 
-        dtype = value(self.plan.setting.analysis.outputs[number]).dtype
-        tensors = [form.data, *(given[key].clone() for key in keys)]
-        return Deferred.of(compute, tensors, dtype, form.layout, form.geometry)
+        def give_up() -> None:
+            graphs.may_defer &= steps.is_replaying()
+
+        def whole(tensors: Sequence[Tensor]) -> Tensor:
+            give_up()
+            return run(tensors, total)
+
+        def rows(tensors: Sequence[Tensor], index: Tensor) -> Tensor:
+            result = run([picked(tensors[0], index, later.dim or 0), *tensors[1:]], len(index))
+            return result.movedim(at.dims[at.position], 0).reshape(len(index), classes)
+
+        at, weights = form.geometry, [given[key] for key in keys]
+        is_small = total * classes <= sum(x.numel() for x in weights)
+        if not self.plan.demand.is_read and (is_small or not self._can_defer):  # type: ignore[union-attr]
+            return form.holding(run([form.data, *weights], total))
+        tensors = self.sources[number] = [form.data, *(x.clone() for x in weights)]
+        head = None if later.dim is None else Head(rows, [x.detach() for x in tensors], total, give_up)
+        return Deferred.of_rows(whole, tensors, value(node).dtype, head, form.layout, at)
 
     def again(self, inputs: list[Any]) -> tuple[Any, Sequence[Tensor]]:
         given = self._with(inputs)

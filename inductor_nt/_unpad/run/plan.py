@@ -117,12 +117,12 @@ class Plan:
             self._successors[failed] = Plan(self.setting, padded, self.leaks + leaks)
         return self._successors[failed]
 
-    def check(self, given: Given, masks: Sequence[Mask], answers: Answers, device: torch.device) -> Verdict:
+    def check(self, given: Given, masks: Sequence[Mask], answers: Answers) -> Verdict:
         """This is the call's one sync."""
         if not (self.made or self.requirements or self.rewrite.choices or self._asked):
             return Verdict()
         if self._check is None:
-            self._check = self._compile_check(device)
+            self._check = self._compile_check()
         if self.made:
             summary, *tensors = self._check(given)
             indices = [tensors[at : at + 3] for at in range(0, len(tensors), 3)]
@@ -241,7 +241,7 @@ class Plan:
         more = self.rewrite.remedy(leaks) - self.padded
         return self.padded | more if more else set(self.setting.analysis.graph.nodes)
 
-    def _compile_check(self, device: torch.device) -> Compiled:
+    def _compile_check(self) -> Compiled:
         rewrite, builder = self.rewrite, self.rewrite.values.builder
         keeps, indices = {}, []
         for number in self.made:
@@ -264,4 +264,4 @@ class Plan:
         piece = builder.cut(
             (builder.call(runtime.summary, numbers), *itertools.chain(*indices)), effects, keeps
         )
-        return self.setting.compiler.check(piece, device)
+        return self.setting.compiler.check(piece)

@@ -35,56 +35,65 @@ def judge_terms(
     is_causal: bool,
     is_added: bool,
 ) -> tuple[Tensor, ...]:
-    """For a mask that `structure` has taken apart. Each thin term is (B, heads, Sq, 1) or (B, heads, 1, Sk), compact."""
+    """For a mask that `structure` has taken apart. Each thin term is (B, heads, Sq, 1) or (B, heads, 1, Sk), compact.
+
+    It often runs uncompiled, so it takes as few ops as the terms allow.
+    """
     height, width, device = queries.shape[1], keys.shape[1], keys.device
-    offsets, zero = torch.arange(1 - height, width, device=device), torch.zeros(1, 1, 1, device=device)
-    by_key = sum((term[:, :, 0] for term in thin if term.shape[2] == 1), zero).expand(-1, -1, width)
-    by_query = sum((term[..., 0] for term in thin if term.shape[2] != 1), zero)
-    by_offset = sum(diagonals, torch.where((offsets > 0) & is_causal, -1e30, 0.0))
-    peaks = [x.amax().clamp(min=0) for x in (by_key, by_query, by_offset)]
+    by_key = _total([term[:, :, 0] for term in thin if term.shape[2] == 1], device).expand(-1, -1, width)
+    by_query = _total([term[..., 0] for term in thin if term.shape[2] != 1], device)
+    offsets = torch.arange(1 - height, width, device=device)
+    ahead = [torch.where(offsets > 0, -1e30, 0.0)] if is_causal else []
+    by_offset = _total([*diagonals, *ahead], device).flatten().expand(offsets.shape)
+    # A score is hidden whatever the other terms add, which is nothing unless they come from numbers.
+    peaks: list[Any] = [x.amax().clamp(min=0) if is_added else 0 for x in (by_key, by_query, by_offset)]
+    hides_key, hides_query, hides_offset = (
+        x <= HIDDEN - sum(peaks[:at] + peaks[at + 1 :]) for at, x in enumerate((by_key, by_query, by_offset))
+    )
 
     # Query q sees at most the keys from q + lowest to q + highest.
-    in_band = ~(by_offset + peaks[0] + peaks[1] <= HIDDEN)
-    lowest, highest = offsets.where(in_band, width).amin(), offsets.where(in_band, -height).amax()
+    lowest, highest = (
+        offsets.masked_fill(hides_offset, width).amin(),
+        offsets.masked_fill(hides_offset, -height).amax(),
+    )
     is_between = (offsets >= lowest) & (offsets <= highest)
-    at = torch.arange(height, device=device)
-    start = (at + lowest).clamp(0, width)
-    stop = torch.maximum(start, (at + highest + 1).clamp(0, width))
+    ends = (
+        torch.stack([lowest, torch.maximum(lowest, highest + 1)])[:, None]
+        + torch.arange(height, device=device)
+    ).clamp(0, width)
+    kept = keys[:, None]
+    counted = [kept, ~(hides_key | kept), *([by_key > VISIBLE / 3] if is_added else [])]
+    totals = F.pad(torch.stack(torch.broadcast_tensors(*counted)).cumsum(-1), (1, 0))
+    before = totals[..., ends]  # Of each kind of key, how many come before each end of each query's band.
+    is_in_band = before[..., 0, :] < before[..., 1, :]
 
-    def before(flags: Tensor, *ends: Tensor) -> list[Tensor]:
-        totals = F.pad(flags.cumsum(-1, dtype=torch.int32), (1, 0))
-        return [totals[..., end] for end in ends]
-
-    def any_in_band(flags: Tensor) -> Tensor:
-        return torch.lt(*before(flags, start, stop))
-
-    def for_any_query(flags: Tensor) -> Tensor:
-        # One dim at a time. Inductor would give a reduction over all B x S positions to a single program.
-        return (flags & queries[:, None]).any(-1).any()
-
-    kept, is_blind = keys[:, None], by_query + peaks[0] + peaks[2] <= HIDDEN
-    leaks = any_in_band(~(by_key + peaks[1] + peaks[2] <= HIDDEN) & ~kept) & ~is_blind
+    leaks = is_in_band[1] & ~hides_query
     if is_added:  # Where a mask is added to every score of a row, all keys share the weight.
-        is_visible, is_near = by_key > VISIBLE / 3, by_offset > VISIBLE / 3
-        sees_itself = F.pad(is_visible, (0, height))[..., :height] & is_near[height - 1]
-        sees_any = (any_in_band(is_visible) & (is_near | ~is_between).all()) | sees_itself
+        is_near = by_offset > VISIBLE / 3
+        sees_itself = F.pad(counted[2], (0, height))[..., :height] & is_near[height - 1]
+        sees_any = (is_in_band[2] & (is_near | ~is_between).all()) | sees_itself
         leaks = leaks | ~(sees_any & (by_query > VISIBLE / 3))
 
-    is_biased = (
-        (kept & (by_key != 0)).any(-1, keepdim=True) | (by_query != 0) | (is_between & (by_offset != 0)).any()
+    is_biased = (kept & (by_key != 0)).any(-1, keepdim=True) | (by_query != 0)
+    is_biased = is_biased | (is_between & (by_offset != 0)).any()
+    far, count = height + width, totals[0, ..., -1:]
+    left = (-lowest).masked_fill(lowest <= 1 - height, far).clamp(min=0)
+    right = highest.masked_fill(highest >= width - 1, far).clamp(min=0)
+    # Both ends of the full, the causal and the window's band, from a query's rank plus one.
+    whole, none = torch.full_like(left, far), torch.zeros_like(left)
+    reach = torch.stack([-1 - whole, whole, -1 - whole, none, -1 - left, right]).view(3, 1, 1, 2, 1)
+    wanted = (queries.cumsum(1)[:, None, None] + reach).clamp(min=0).minimum(count[..., None])
+    differs = (before[0] != wanted).any(-2) | is_biased
+    # One dim at a time. Inductor would give a reduction over all B x S positions to a single program.
+    found = (
+        (torch.cat([leaks.expand_as(differs[0])[None], differs]) & queries[:, None]).any(-1).flatten(1).any(1)
     )
-    rank, count = queries.cumsum(1)[:, None] - 1, keys.sum(1)[:, None, None]
-    first, last = before(kept, start, stop)
-    far = height + width
-    left = torch.where(lowest > 1 - height, -lowest, far).clamp(min=0)
-    right = torch.where(highest < width - 1, highest, far).clamp(min=0)
+    is_full, is_causal_band, is_window = ~found[1:]
+    return tuple(Verdict(found[0], is_full, is_causal_band, is_window, left, right))
 
-    def is_band(behind: Any, ahead: Any) -> Tensor:
-        wanted = (rank - behind).clamp(min=0).minimum(count), (rank + ahead + 1).minimum(count)
-        return ~for_any_query(is_biased | (first != wanted[0]) | (last != wanted[1]))
 
-    bands = is_band(far, far), is_band(far, 0), is_band(left, right)
-    return tuple(Verdict(for_any_query(leaks), *bands, left, right))
+def _total(terms: Sequence[Tensor], device: torch.device) -> Tensor:
+    return sum(terms[1:], terms[0]) if terms else torch.zeros(1, 1, 1, device=device)
 
 
 def judge(mask: Tensor, queries: Tensor, keys: Tensor) -> tuple[Tensor, ...]:
