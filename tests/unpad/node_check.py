@@ -40,7 +40,7 @@ def _check(inputs, plan, verdict, choice, tolerance):
     rewrite, *_, demand = plan.graphs.rewritten(choice.built.variant)
     demanded = {
         node: rewrite.values.call(runtime.spread, demand.flags, *rewrite.values.geometry(node))
-        for node in (demand.nodes if choice.built.variant.is_narrow and demand.is_read else ())
+        for node in (demand.nodes if choice.built.variant.is_narrow else ())
     }
     if not rewrite.values.rows and not rewrite.doubts.found:
         return

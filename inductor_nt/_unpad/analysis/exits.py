@@ -66,9 +66,13 @@ def witnesses(rewrite: Rewrite) -> list[Proxy]:
     for node in rewrite.analysis.graph.nodes:
         if rule_of(node).work() or after_work.intersection(node.all_input_nodes):
             after_work.add(node)
-    unread = rewrite.values.unread
+    unread, last = rewrite.values.unread, list(rewrite.values.builder.graph.nodes)[-1]
     chosen = [node for node in unread if is_float(node) and node not in after_work]
-    return [rewrite.values.call(runtime.fingerprint, unread[node]()) for node in chosen if rank(node)]
+    found = [rewrite.values.call(runtime.fingerprint, unread[node]()) for node in chosen if rank(node)]
+    for node in rewrite.values.builder.graph.nodes:
+        if node > last and node.op != "placeholder":
+            node.meta["is_own"] = False  # So that they run first, while little else is stored.
+    return found
 
 
 def views(outputs: list[Any]) -> dict[int, tuple[Node, list[Node]]]:

@@ -78,6 +78,7 @@ class Builder(GraphAppendingTracer):
             is_tensor(node) and (is_float(node) or is_tuple(node)) and op_of(node) is not aten.detach
         )
         new.meta |= {"is_own": not is_shared, "is_heavy": rule.is_heavy, "is_pinned": rule.is_pinned}
+        new.meta["is_product"] = bool(rule.work())
         new.meta |= {"has_gradient": has_gradient, "is_plain": isinstance(function, _OPS) and _is_plain(node)}
         return Proxy(new, self)
 

@@ -33,8 +33,8 @@ Graph = Callable[[Given], Any]
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 # Inductor would otherwise compile a norm's gradient again whenever the number of rows passes one of several limits.
 _FOR_ANY_ROWS = {"triton.mix_order_reduction_non_strict_mode": True}
-# A part this small, with no product in it, runs as fast uncompiled.
-_FEW_NODES = 4
+# Around the layers, a part of up to so many nodes and no product takes seconds to compile, and is then no faster.
+_FEW_NODES = 48
 
 
 class CompileError(Exception):
@@ -103,18 +103,13 @@ class Compiler:
         for head in filter(None, (node.meta.get("chunks") for node in piece.body)):
             parts = with_own_part(parts, head.nodes)
 
-        def compiled(part: Piece) -> Any:
+        def compiled(part: Piece, uses: int) -> Any:
             head: Any = part.body[-1].meta.get("chunks")
-            is_head = (
-                head and part.body[-len(head.nodes) :] == head.nodes and part.results == (head.nodes[-1],)
-            )
+            if head and part.body[-len(head.nodes) :] == head.nodes and part.results == (head.nodes[-1],):
+                return Chunked(Compiled(part, backend), head)
             nodes = [node for node in part.body if not is_free(node)]
-            is_small = len(nodes) <= _FEW_NODES and not any(node.meta["is_heavy"] for node in nodes)
-            return (
-                Chunked(Compiled(part, backend), head)
-                if is_head
-                else Compiled(part, None if is_small else backend)
-            )
+            is_small = len(nodes) <= _FEW_NODES and not any(node.meta.get("is_product") for node in nodes)
+            return Compiled(part, None if is_small and uses == 1 and not self.replays(piece) else backend)
 
         return Compiled(piece, backend) if len(parts) < 2 else Layers(piece, parts, compiled, may_replay)
 

@@ -43,7 +43,11 @@ def _run(parts: Sequence[_Part], values: Values) -> None:
 
 class Layers:
     def __init__(
-        self, piece: Piece, segments: Sequence[list[Node]], compiled: Callable[[Piece], Any], may_replay: bool
+        self,
+        piece: Piece,
+        segments: Sequence[list[Node]],
+        compiled: Callable[[Piece, int], Any],
+        may_replay: bool,
     ) -> None:
         self.piece, self._segments, self._compiled, self._may_replay = piece, segments, compiled, may_replay
         self._steps: list[Callable[[Values], None]] = []
@@ -104,7 +108,7 @@ class Layers:
             needed, part.given = set(part.given), [part.nodes[at] for at in wanted]
             part.freed += [node for node in part.given if node not in needed]
             part.raised = [at for at in raised if part.taken[at] not in learnt]
-        kind = self._compiled(self.piece.part(alike[0].nodes, alike[0].taken, alike[0].given))
+        kind = self._compiled(self.piece.part(alike[0].nodes, alike[0].taken, alike[0].given), len(alike))
         for part in alike:
             part.kind = kind
 

@@ -49,14 +49,7 @@ def with_own_part(parts: list[list[Node]], nodes: list[Node]) -> list[list[Node]
     found = []
     for part in parts:
         at = part.index(nodes[-1]) if nodes[-1] in part else len(part)
-        after = set(nodes)
-        for node in part[
-            at + 1 :
-        ]:  # The others join those before, so that little or nothing is left to compile.
-            if node.meta["is_pinned"] or node.meta["is_own"] or not after.isdisjoint(node.all_input_nodes):
-                after.add(node)
-        before = [node for node in part if node not in after]
-        found += [before, nodes * (at < len(part)), [node for node in part[at + 1 :] if node in after]]
+        found += [[node for node in part[:at] if node not in nodes], nodes * (at < len(part)), part[at + 1 :]]
     return list(filter(None, found)) if _is_sound(found) else parts
 
 

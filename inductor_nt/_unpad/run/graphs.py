@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..analysis import exits
-from ..analysis.demand import Demand, Later
+from ..analysis import exits, heads
+from ..analysis.demand import Demand
 from ..analysis.rewrite import Rewrite
 from ..analysis.sharing import SHARED, Sharing
 from ..emit.compiler import Compiled, Given, Graph
@@ -35,7 +35,7 @@ class Built(NamedTuple):
 
     variant: Variant
     graph: Graph
-    deferred: Mapping[int, tuple[Compiled, Later]]
+    deferred: Mapping[int, tuple[Compiled, heads.Later]]
 
 
 class Choice(NamedTuple):
@@ -62,7 +62,7 @@ class Graphs:
         is_checkpointed = in_checkpoint()
         can_defer = self.may_defer and not is_checkpointed and not tensor.is_collecting()
         demand = plan.demand
-        is_narrow = bool(demand and demand.nodes) and (can_defer or not (demand.deferred and demand.is_read))
+        is_narrow = bool(demand and demand.nodes) and (can_defer or not demand.deferred)
         variant = Variant(min(usable) if usable else self._new_forms(verdict.forms), is_narrow)
         inputs, note = self._shared_inputs(variant, verdict, given, is_checkpointed)
         variant = variant._replace(is_shared=bool(inputs))
@@ -76,12 +76,13 @@ class Graphs:
         rewrite, leaving, demand = self._unused.pop(variant.forms, None) or plan.rewritten(variant.forms)
         witnesses = exits.witnesses(rewrite) if plan.is_guarded else []
         rewrite.described()
-        sharing = self._sharing(rewrite, demand, variant) if variant.is_shared else None
-        later = demand.apply() if variant.is_narrow else {}
+        sharing = self._sharing(rewrite, leaving, demand, variant) if variant.is_shared else None
+        unread = None if rewrite.values.has_spare_rows else heads.unread_head(rewrite, leaving)
+        later = {unread[0]: heads.deferred(rewrite, unread[1])} if unread else {}
+        later = (demand.apply() if variant.is_narrow else {}) or later
         if sharing:
             sharing.apply()
-        rows = rewrite.values.rows
-        results = [rows[demand.frontier[0]] if n in later else leaving[n].value for n in plan.tensor_exits]
+        results = [later[n].operand if n in later else leaving[n].value for n in plan.tensor_exits]
         doubts = [leaving[number].doubt for number in plan.doubt_exits]
         return rewrite, [*results, *doubts, *witnesses, *rewrite.late_flags()], later, demand
 
@@ -89,9 +90,7 @@ class Graphs:
         rewrite, results, later, _ = self.rewritten(variant)
         piece = rewrite.values.builder.cut(tuple(results), rewrite.effects.values())
         graph = self._plan.late.checking(self._plan.setting.compiler.model(piece))
-        return Built(
-            variant, graph, {number: (Compiled(own.piece, None), own) for number, own in later.items()}
-        )
+        return Built(variant, graph, {n: (Compiled(own.piece, None), own) for n, own in later.items()})
 
     def _new_forms(self, allowed: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
         """A choice that has changed may do so again, so it gets the most general form that is still special."""
@@ -101,8 +100,11 @@ class Graphs:
             found.append(own[-2:][0] if has_changed else choice.least if choice.least in own else own[0])
         return tuple(found)
 
-    def _sharing(self, rewrite: Rewrite, demand: Demand | None, variant: Variant) -> Sharing:
-        return Sharing(rewrite, demand.nodes if demand and variant.is_narrow else ())
+    def _sharing(self, rewrite: Rewrite, leaving: Any, demand: Demand | None, variant: Variant) -> Sharing:
+        unread = heads.unread_head(rewrite, leaving)
+        return Sharing(
+            rewrite, [*(demand.nodes if demand and variant.is_narrow else ()), *(unread[1] if unread else ())]
+        )
 
     def _shared_inputs(
         self, variant: Variant, verdict: Any, given: Callable[[], Given], must_look: bool
@@ -112,8 +114,8 @@ class Graphs:
         if not verdict.layouts or self._plan.rewrite.values.has_spare_rows:
             return {}, why("the number of rows is fixed or rounded") if self._plan.is_packed else None
         if variant not in self._looks:
-            rewrite, _, demand = self._unused[variant.forms] = self._plan.rewritten(variant.forms)
-            sharing = self._sharing(rewrite, demand, variant)
+            rewrite, leaving, demand = self._unused[variant.forms] = self._plan.rewritten(variant.forms)
+            sharing = self._sharing(rewrite, leaving, demand, variant)
             can_pay = sharing.share >= _LEAST_SHARE and sharing.layout in verdict.layouts
             self._looks[variant] = sharing, Compiled(sharing.look(), None, False) if can_pay else None
         sharing, look = self._looks[variant]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..analysis.demand import FRONTIER
+from ..analysis.heads import OPERAND
 from ..emit.compiler import Given
 from ..emit.modes import in_backward, in_checkpoint
 from ..emit.runtime import laid_out, picked
@@ -175,15 +175,15 @@ class _GraphStep(Step):
     def _deferred(self, number: int, form: Any, given: Given) -> Form:
         """The weights are copied, so that it can still be read after the optimizer's step."""
         (graph, later), modes, graphs = self.built.deferred[number], self.modes, self.plan.graphs
-        keys = [key for key in graph.piece.keys if key != FRONTIER and isinstance(given[key], Tensor)]
-        numbers = {key: given[key] for key in graph.piece.keys if key != FRONTIER and key not in keys}
+        keys = [key for key in graph.piece.keys if key != OPERAND and isinstance(given[key], Tensor)]
+        numbers = {key: given[key] for key in graph.piece.keys if key != OPERAND and key not in keys}
         total, node = len(form.layout.slots), self.plan.setting.analysis.outputs[number]
         classes = math.prod(form.geometry.packed(1))
 
         def run(tensors: Sequence[Tensor], count: int) -> Tensor:
             with modes._replace(grad=modes.grad and torch.is_grad_enabled()).entered():
                 return graph(
-                    numbers | dict(zip([FRONTIER, *keys], tensors)) | {("total", later.layout): count}
+                    numbers | dict(zip([OPERAND, *keys], tensors)) | {("total", later.layout): count}
                 )
 
         def give_up() -> None:
@@ -199,7 +199,7 @@ class _GraphStep(Step):
 
         at, weights = form.geometry, [given[key] for key in keys]
         is_small = total * classes <= sum(x.numel() for x in weights)
-        if not self.plan.demand.is_read and (is_small or not self._can_defer):  # type: ignore[union-attr]
+        if not self._can_defer or (is_small and len(node.users) == 1):
             return form.holding(run([form.data, *weights], total))
         tensors = self.sources[number] = [form.data, *(x.clone() for x in weights)]
         head = None if later.dim is None else Head(rows, [x.detach() for x in tensors], total, give_up)
