@@ -69,29 +69,33 @@ def _prepare(caches: str, job: Job, device: torch.device) -> Callable[[], Record
     ):  # The others start in their turn, since together they would not fit.
         _started(job.workload, job.contender, device, caches)
 
-    def timer() -> Record:
-        form, first = _started(job.workload, job.contender, device, caches)
+    def epoch() -> float:
+        form = _started(job.workload, job.contender, device, caches)[0]
         batches = form.batches(job.case)
-
-        def epoch() -> float:
-            start = time.perf_counter()
-            for batch in batches:
-                form.step(batch)
-            torch.cuda.synchronize()
-            return (time.perf_counter() - start) / len(batches)
-
-        slowest = epoch()
-        torch.cuda.reset_peak_memory_stats()
-        wall = min(epoch(), epoch())
-        record = {
-            "wall_us": wall * 1e6,
-            "peak_bytes": torch.cuda.max_memory_allocated(),
-            "fill": form.fill(job.case),
-        }
-        record["kernel_us"] = sum(duration for _, duration in kernel_times(epoch)) / len(batches)
-        record["stalls_s"] = (slowest - wall) * len(batches)
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for batch in batches:
+            form.step(batch)
+        torch.cuda.synchronize()
+        seconds = time.perf_counter() - start
         form.model.zero_grad()
-        return first | {key: round(figure, 2) for key, figure in record.items()}
+        return seconds
+
+    @functools.cache
+    def first_epochs() -> tuple[Record, float]:
+        form, record = _started(job.workload, job.contender, device, caches)
+        slowest, count = epoch(), len(form.batches(job.case))
+        torch.cuda.reset_peak_memory_stats()
+        kernels = sum(duration for _, duration in kernel_times(epoch)) / count
+        own = {"kernel_us": round(kernels), "peak_bytes": torch.cuda.max_memory_allocated()}
+        return record | own | {"fill": round(form.fill(job.case), 2), "steps": count}, slowest
+
+    def timer() -> Record:
+        (record, slowest), seconds = first_epochs(), min(epoch(), epoch())
+        return record | {
+            "wall_us": round(seconds / record["steps"] * 1e6),
+            "stalls_s": round(max(slowest - seconds, 0), 1),
+        }
 
     return timer
 
@@ -106,7 +110,9 @@ def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Recor
         cold = (
             processes.run_shares(functools.partial(_start_only, caches), compiled, device) if compiled else {}
         )
-        records = processes.run_shares(functools.partial(_prepare, caches), list(shares.values()), device)
+        records = processes.run_shares(
+            functools.partial(_prepare, caches), list(shares.values()), device, rounds=3
+        )
     for job, record in records.items():
         first = shares[job.workload, job.contender][0]
         record |= {"cold_s": cold[first]["start_s"], "warm_s": record["start_s"]} if first in cold else {}

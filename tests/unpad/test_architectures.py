@@ -6,6 +6,7 @@ EXPECTTEST_ACCEPT=1 writes what it finds there, and rewrites the tables in docs/
 """
 
 import collections
+import copy
 import os
 import re
 from pathlib import Path
@@ -17,8 +18,11 @@ from filelock import FileLock
 from harness import cache
 from transformers.models.auto import modeling_auto
 
+import inductor_nt
+from inductor_nt._unpad.api import unpadded_in
+
 from . import media, zoo
-from .oracle import Pair, cases
+from .oracle import Pair, assert_alike, cases
 
 TABLES = {name: Path(__file__).with_name(f"{name}.tsv") for name in ("architectures", "media")}
 PAGE = Path(__file__).parents[2] / "docs" / "unpad.md"
@@ -73,7 +77,7 @@ OWN = {
 }
 
 
-def tiny(name):
+def tiny(name, layers=4):
     default = hf.AutoConfig.for_model(name)
     if default.sub_configs and not hasattr(default, "hidden_size"):
         raise ValueError("it is made of several models")
@@ -81,7 +85,7 @@ def tiny(name):
     sizes = {key: size for size, keys in SMALL.items() for key in keys.split() if key in own}
     if own.keys() & set(CHUNKED.split()):
         sizes |= {key: 128 for key, size in sizes.items() if size in (32, 48)}
-    depth = 1 if name in SHALLOW else 2 if default.is_encoder_decoder else 4
+    depth = 1 if name in SHALLOW else layers // 2 if default.is_encoder_decoder else layers
     sizes |= {key: depth for key in DEPTHS.split() if key in own}
     sizes |= {"decoder_start_token_id": 1} if default.is_encoder_decoder else {}
     if kinds := list(dict.fromkeys(own.get("layer_types") or ())):
@@ -132,6 +136,34 @@ def test_results_and_share(name):
         inputs = inputs_for(name, side)
         outcomes.append(pair.check((), inputs, zoo.real(inputs["attention_mask"])))
     compare("architectures", name, outcomes)
+
+
+def without_noise(model):
+    for owner in (model.config, *model.modules()):
+        for name, rate in vars(owner).items():
+            if type(rate) is float and re.search("^p$|drop|jitter|noise", name):
+                vars(owner)[name] = 0.0
+    return model.train()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "name", [name for name, (share, _) in stored("architectures").items() if share >= 90]
+)
+def test_checkpointing_keeps_the_share(name):
+    """Half of the architectures take each kind of checkpoint."""
+    model, inputs = without_noise(tiny(name, 2)), inputs_for(name, "right")
+    if not model.supports_gradient_checkpointing:
+        pytest.skip("transformers has no checkpointing for it")
+    model.gradient_checkpointing_enable({"use_reentrant": len(name) % 2 == 0})
+    ours = inductor_nt.unpad(copy.deepcopy(model), backend="eager")
+    runner, found = unpadded_in(ours).runner({"backend": "eager"}), []
+    output, call = runner.observe(unpadded_in(ours).function, (), inputs)
+    for one, loss in ((ours, output.loss), (model, model(**inputs).loss)):
+        loss.backward()
+        found.append([loss, *(weight.grad for weight in one.parameters() if weight.grad is not None)])
+    assert_alike(*found, 1e-3)
+    assert call.packed_share() >= 0.85, call.notes
 
 
 @pytest.mark.full
