@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..emit import chunks, runtime
-from ..emit.modes import in_checkpoint
-from ..nodes import aten, ops, stride_order
+from ..emit import chunks
+from ..emit.modes import Modes, in_checkpoint
+from ..nodes import aten, ops
 from . import tensor
 from .deferred import Filled, Recipe, gradients, release
-from .eager import Op, meta_of
+from .eager import Op
 from .form import Form
 from .recipes import RecipeStep, as_seen, dense_blank, recipe_of, shaped
 
@@ -46,7 +46,7 @@ def chunked(apply: Callable[..., Any], op: Op, tensors: list[Any]) -> Tensor | N
     if dims not in ([recipe.dim], [recipe.dim - x.dim()]):
         return None
     if func.overloadpacket in _REDUCTIONS or (func is aten.gather.default and _fits(others[0], recipe)):
-        return _by_rows(op, tensors, None)
+        return _by_rows(op, tensors, given.get("keepdim", True))
     return None
 
 
@@ -68,8 +68,8 @@ def _loss(apply: Callable[..., Any], func: Any, given: dict[str, Any], recipe: R
     tensors: list[Any] = []
     op = Op(func, (x, target), given | {"reduction": _NONE}, tensors)
     counted = target != given["ignore_index"]
-    losses = _by_rows(op, tensors, counted)
-    if losses is None or given["reduction"] == _NONE:
+    losses = _by_rows(op, tensors, False, counted)
+    if given["reduction"] == _NONE:
         return losses
     wide = apply(aten.sum.default, (losses,), {"dtype": torch.promote_types(losses.dtype, torch.float32)})
     total = tensor.plain(wide)
@@ -79,38 +79,34 @@ def _loss(apply: Callable[..., Any], func: Any, given: dict[str, Any], recipe: R
     return total.to(losses.dtype)
 
 
-def _by_rows(op: Op, tensors: list[Any], counted: Tensor | None) -> Tensor | None:
+def _by_rows(op: Op, tensors: list[Any], keeps_dim: bool, counted: Tensor | None = None) -> Tensor:
     """The second operand, if there is one, has a row for each of the first. Rows that are not `counted` give zero."""
     x = tensors[0]
-    try:
-        meta = op([meta_of(y).to(x.dtype if y.is_floating_point() else y.dtype) for y in tensors])
-    except Exception:  # The real op will tell why.
-        return None
-    has_history, classes = x.requires_grad, x.shape[x.state.form.recipe.dim]
+    has_history, classes, modes = x.requires_grad, x.shape[x.state.form.recipe.dim], Modes.now(x.device.type)
 
     def result(inputs: Sequence[Any], blank: Tensor | None = None, sources: Sequence[Tensor] = ()) -> Form:
         form, *others = inputs
         recipe = as_seen(form, has_history)
-        is_kept = recipe.numbers() != 0
-        is_read = torch.ones_like(is_kept) if counted is None else counted.reshape(is_kept.shape)
-        places = (is_kept & is_read).flatten().nonzero()[:, 0]
+        is_kept, doubt = recipe.numbers() != 0, recipe.numbers() == 0
+        if counted is not None:
+            is_kept, doubt = (flags & counted.reshape(flags.shape) for flags in (is_kept, doubt))
+        places = is_kept.flatten().nonzero()[:, 0]
+        has_doubt = len(places) < doubt.numel() if counted is None else bool(doubt.any())
         reduce = functools.partial(_reduced, op, recipe, others, modes)
         rows = _Chunks.apply(recipe, reduce, places, form, classes, blank, *(sources or recipe.head.tensors))
-        data = runtime.laid_out(recipe.spread(rows, places), meta.shape, stride_order(meta))
-        if len(places) == (is_read.numel() if counted is None else int(is_read.sum())):
-            return Form(data)
-        has_dim = meta.dim() == is_read.dim()
-        doubt = (is_read & ~is_kept) if has_dim else (is_read & ~is_kept).squeeze(recipe.dim)
-        return Form(data, doubt=doubt, spans=frozenset(range(meta.dim())) - {recipe.dim if has_dim else -1})
+        data, doubt = (
+            y if keeps_dim else y.squeeze(recipe.dim) for y in (recipe.spread(rows, places), doubt)
+        )
+        spans = frozenset(range(data.dim())) - {recipe.dim if keeps_dim else None}
+        return Form(data.contiguous(), doubt=doubt if has_doubt else None, spans=spans)
 
     step = RecipeStep(op, tensors, lambda inputs: [result(inputs)])
-    modes = step.modes
     form = result([x.state.form, *step.inputs[1:]], dense_blank(x), x.sources)
     return form.data if form.doubt is None else tensor.wrap(type(x), step, {0: form}, tensors)[0]
 
 
 def _reduced(
-    op: Op, recipe: Recipe, others: Sequence[Tensor], modes: Any, rows: Tensor, places: Tensor
+    op: Op, recipe: Recipe, others: Sequence[Tensor], modes: Modes, rows: Tensor, places: Tensor
 ) -> Tensor:
     rank, given = recipe.numbers().dim(), [shaped(rows, recipe), *others]
     if others:

@@ -90,7 +90,7 @@ class _Deferral:
 
     def __init__(self, op: Op, tensors: Sequence[Tensor], way: Way) -> None:
         self.op, self.metas, self._way = op, list(map(meta_of, tensors)), way
-        self.result = op(self.metas)
+        self.result = _on_meta(op, self.metas)
         self.results, self.device = (
             _listed(self.result),
             next(x.device for x in tensors if isinstance(x, Wrapper)),
@@ -151,6 +151,16 @@ def deferred(op: Op, tensors: list[Any]) -> Any:
         if meta.untyped_storage() is deferral.metas[0].untyped_storage():
             tensor.as_view(new, tensors[0], functools.partial(_view, op, at, step.modes.grad))
     return made if isinstance(deferral.result, (list, tuple)) else made[0]
+
+
+def _on_meta(op: Op, metas: list[Tensor]) -> Any:
+    """Torch works these out in Python, which takes longer than all the rest. Their dtype is found apart."""
+    like = max(metas, key=Tensor.dim)
+    if op.func.overloadpacket in _ALONG_CLASSES:
+        return like.new_empty(like.shape)
+    is_plain = torch.Tag.pointwise in op.func.tags and op.func.overloadpacket not in _COPIES
+    is_alike = all(x.shape == like.shape for x in metas if x.dim()) and len(op.func._schema.returns) == 1
+    return torch.empty_like(like) if is_plain and is_alike else op(metas)
 
 
 def _view(op: Op, index: int, has_grad: bool, base: Tensor) -> Tensor:
