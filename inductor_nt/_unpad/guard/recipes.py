@@ -158,7 +158,7 @@ def _on_meta(op: Op, metas: list[Tensor]) -> Any:
     like = max(metas, key=Tensor.dim)
     if op.func.overloadpacket in _ALONG_CLASSES:
         return like.new_empty(like.shape)
-    is_plain = torch.Tag.pointwise in op.func.tags and op.func.overloadpacket not in _COPIES
+    is_plain = torch.Tag.pointwise in op.func.tags and not op.func.is_view
     is_alike = all(x.shape == like.shape for x in metas if x.dim()) and len(op.func._schema.returns) == 1
     return torch.empty_like(like) if is_plain and is_alike else op(metas)
 
