@@ -85,7 +85,7 @@ def _work(
                 torch.cuda.empty_cache()
             print(f"timed {len(jobs)} more", file=sys.stderr, flush=True)
         ready.wait()  # Also because leaving takes a core for a while.
-    results.put({job: min(tries, key=_wall_time) for job, tries in records.items()})
+    results.put({job: tries[-1] | min(tries, key=_wall_time) for job, tries in records.items()})
 
 
 def run_shares(

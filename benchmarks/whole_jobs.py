@@ -25,12 +25,13 @@ from .timing import kernel_times
 _USUAL = ("padded, eager", "flat, eager", "by hand", "ours, unpad")
 CONTENDERS = {
     "fine-tuning": _USUAL,
-    "GRPO": (*_USUAL, "by hand, shared", "ours, zeros"),
+    "GRPO": (*_USUAL, "by hand, shared"),
     "experts": _USUAL,
     "embedding": _USUAL,
     "contrastive": ("ours, unpad", "ours, zeros"),
 }
 _COMPILED = ("by hand", "ours")
+_ROUNDS = 3
 
 
 def jobs(device: torch.device) -> list[Job]:
@@ -81,21 +82,23 @@ def _prepare(caches: str, job: Job, device: torch.device) -> Callable[[], Record
         form.model.zero_grad()
         return seconds
 
-    @functools.cache
-    def first_epochs() -> tuple[Record, float]:
-        form, record = _started(job.workload, job.contender, device, caches)
-        slowest, count = epoch(), len(form.batches(job.case))
-        torch.cuda.reset_peak_memory_stats()
-        kernels = sum(duration for _, duration in kernel_times(epoch)) / count
-        own = {"kernel_us": round(kernels), "peak_bytes": torch.cuda.max_memory_allocated()}
-        return record | own | {"fill": round(form.fill(job.case), 2), "steps": count}, slowest
+    epochs: list[float] = []
 
     def timer() -> Record:
-        (record, slowest), seconds = first_epochs(), min(epoch(), epoch())
-        return record | {
-            "wall_us": round(seconds / record["steps"] * 1e6),
-            "stalls_s": round(max(slowest - seconds, 0), 1),
+        """The profiler slows later launches, so it runs last."""
+        form, record = _started(job.workload, job.contender, device, caches)
+        steps = len(form.batches(job.case))
+        epochs[:] = epochs or [epoch()]
+        torch.cuda.reset_peak_memory_stats()
+        epochs.extend([epoch(), epoch()])
+        record = record | {
+            "wall_us": round(min(epochs) / steps * 1e6),
+            "stalls_s": round(epochs[0] - min(epochs), 1),
         }
+        record |= {"peak_bytes": torch.cuda.max_memory_allocated(), "fill": round(form.fill(job.case), 2)}
+        if len(epochs) > 2 * _ROUNDS:
+            record["kernel_us"] = round(sum(duration for _, duration in kernel_times(epoch)) / steps)
+        return record
 
     return timer
 
@@ -111,7 +114,7 @@ def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Recor
             processes.run_shares(functools.partial(_start_only, caches), compiled, device) if compiled else {}
         )
         records = processes.run_shares(
-            functools.partial(_prepare, caches), list(shares.values()), device, rounds=3
+            functools.partial(_prepare, caches), list(shares.values()), device, _ROUNDS
         )
     for job, record in records.items():
         first = shares[job.workload, job.contender][0]

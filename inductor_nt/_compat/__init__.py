@@ -25,6 +25,7 @@ FILES = {
 
 # The same for the files of `lowerings/compat/` that wait for more than Inductor.
 LATE_LOWERINGS = {
+    "any_rows": ["inductor_nt._unpad.run.runner"],
     "data_sizes": [FIRST_OP],
     "launch_hints": [FIRST_OP],
     "nested_ints": [FIRST_NJT],

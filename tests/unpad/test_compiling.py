@@ -89,6 +89,20 @@ def test_the_checks_compile_for_a_gpu(name, target, monkeypatch):
     assert target.fallbacks() == []
 
 
+@pytest.mark.targets("cuda")
+def test_the_gradient_of_a_norm_is_compiled_for_any_number_of_rows(target, monkeypatch):
+    found, stock, mask = [], Compiled._compile, make_mask("right").to(target.device)
+    monkeypatch.setattr(
+        Compiled, "_compile", lambda *args: (found.append((args[0], stock(*args))), found[-1][1])[1]
+    )
+    layers = nn.Sequential(nn.Linear(D, 256), nn.LayerNorm(256)).to(target.device)
+    model = inductor_nt.unpad(lambda x, attention_mask: layers(x), backend=target.backend())
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        model(torch.randn(*mask.shape, D, device=target.device), mask)
+    ((compiled, (holds, _)),) = (one for one in found if one[0]._backend)
+    assert holds(*(50_000 if x.meta["key"][0] == "total" else 300 for x in compiled.integers))
+
+
 def varied_masks(count):
     rng = random.Random(0)
     for number in range(count):

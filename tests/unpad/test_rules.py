@@ -72,7 +72,7 @@ def learnt_bias(m, h, mask):
 
 
 def window(m, h, mask):
-    at = torch.arange(h.shape[1])
+    at = torch.arange(h.shape[1], device=h.device)
     return m.merge(F.scaled_dot_product_attention(*m.heads(h), keys(mask) & ((at - at[:, None]).abs() < 3)))
 
 

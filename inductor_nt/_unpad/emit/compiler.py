@@ -31,8 +31,6 @@ from .repeats import is_free, segments, with_own_part
 Given = Mapping[Hashable, Any]
 Graph = Callable[[Given], Any]
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
-# Inductor would otherwise compile a norm's gradient again whenever the number of rows passes one of several limits.
-_FOR_ANY_ROWS = {"triton.mix_order_reduction_non_strict_mode": True}
 # Around the layers, a part of up to so many nodes and no product takes seconds to compile, and is then no faster.
 _FEW_NODES = 48
 
@@ -62,7 +60,7 @@ class Compiler:
         if backend == "inductor":
             wrapper = torch._TorchCompileInductorWrapper(mode, options, True)
             without_graphs = {"triton.cudagraphs": False} if "no-cudagraphs" in (mode or "") else {}
-            wrapper.config = _FOR_ANY_ROWS | without_graphs | wrapper.config
+            wrapper.config = without_graphs | wrapper.config
             return Compiler(wrapper)
         return Compiler(torch._TorchCompileWrapper(backend, mode, options, True))
 
@@ -169,6 +167,7 @@ class Compiled:
             return lambda *integers: True, module.forward
         progress.compiling()
         shapes = ShapeEnv(duck_shape=False)
+        shapes.serves_any_rows = True  # type: ignore[attr-defined]
         mode = FakeTensorMode(shape_env=shapes)
         examples = _examples(self.piece, sizes, args, mode)
         with module.graph.inserting_before(next(iter(module.graph.nodes))):
