@@ -152,18 +152,32 @@ def without_noise(model):
 )
 def test_checkpointing_keeps_the_share(name):
     """Half of the architectures take each kind of checkpoint."""
-    model, inputs = without_noise(tiny(name, 2)), inputs_for(name, "right")
+    model, inputs = (
+        without_noise(tiny(name, 4 if name in (*OWN, "recurrent_gemma") else 2)),
+        inputs_for(name, "right"),
+    )
     if not model.supports_gradient_checkpointing:
         pytest.skip("transformers has no checkpointing for it")
+    if name == "mra":
+        pytest.skip(
+            "with no CUDA kernel its attention is a new leaf of zeros, which a checkpoint's graph cannot hold"
+        )
+
+    def trained(one):
+        one.zero_grad()
+        torch.manual_seed(0)
+        forward, call = unpadded_in(one), None
+        if forward:
+            output, call = forward.runner(forward.options).observe(forward.function, (), inputs)
+        (loss := (output if forward else one(**inputs)).loss).backward()
+        return [loss, *(torch.zeros_like(x) if x.grad is None else x.grad for x in one.parameters())], call
+
+    plain = inductor_nt.unpad(copy.deepcopy(model), backend="eager")
     model.gradient_checkpointing_enable({"use_reentrant": len(name) % 2 == 0})
-    ours = inductor_nt.unpad(copy.deepcopy(model), backend="eager")
-    runner, found = unpadded_in(ours).runner({"backend": "eager"}), []
-    output, call = runner.observe(unpadded_in(ours).function, (), inputs)
-    for one, loss in ((ours, output.loss), (model, model(**inputs).loss)):
-        loss.backward()
-        found.append([loss, *(weight.grad for weight in one.parameters() if weight.grad is not None)])
-    assert_alike(*found, 1e-3)
-    assert call.packed_share() >= 0.85, call.notes
+    got, call = trained(inductor_nt.unpad(copy.deepcopy(model), backend="eager"))
+    assert_alike(got, trained(model)[0], 1e-3)
+    # In training some take another course, with or without checkpoints.
+    assert call.packed_share() >= 0.85 or call.packed_share() >= trained(plain)[1].packed_share(), call.notes
 
 
 @pytest.mark.full

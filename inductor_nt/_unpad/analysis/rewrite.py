@@ -60,6 +60,8 @@ class Rewrite:
         self.blanks = Blanks(self.doubts, analysis.axes)
         self.effects: dict[Node, Proxy] = {}
         self.choices: dict[Any, Choice] = {}
+        # A node of the checks -> a cheaper one, and the flag that says whether that holds in its place.
+        self.usual: dict[Node, tuple[Proxy, Proxy]] = {}
         # Nodes that run on packed rows without having rows of their own.
         self.fused: set[Node] = set()
         # Packed nodes whose skipped positions the model itself may have set, with a mask.

@@ -78,8 +78,8 @@ class Compiler:
     def may_replay(self) -> bool:
         return self.name == "inductor" and self.backend.config.get("triton.cudagraphs") is not False
 
-    def replays(self, piece: Piece) -> bool:
-        meta = piece.traced.meta
+    def replays(self, traced: GraphModule) -> bool:
+        meta = traced.meta
         return (
             self.may_replay
             and meta["device"].type in recording.DEVICES
@@ -93,7 +93,7 @@ class Compiler:
     def model(self, piece: Piece) -> Graph:
         """A CUDA graph is recorded for the addresses of its weights, so there each layer needs its own."""
         backend = None if self.name == "eager" else self.backend
-        may_replay = self.replays(piece) and not self.rounds_rows
+        may_replay = self.replays(piece.traced) and not self.rounds_rows
         is_whole = backend is None or self.rounds_rows
         parts = (
             [[node for node in piece.body if not is_free(node)]] if is_whole else segments(piece, may_replay)
@@ -107,14 +107,20 @@ class Compiler:
                 return Chunked(Compiled(part, backend), head)
             nodes = [node for node in part.body if not is_free(node)]
             is_small = len(nodes) <= _FEW_NODES and not any(node.meta.get("is_product") for node in nodes)
-            return Compiled(part, None if is_small and uses == 1 and not self.replays(piece) else backend)
+            return Compiled(
+                part, None if is_small and uses == 1 and not self.replays(piece.traced) else backend
+            )
 
         return Compiled(piece, backend) if len(parts) < 2 else Layers(piece, parts, compiled, may_replay)
 
+    def compiles_checks(self, traced: GraphModule) -> bool:
+        """That takes seconds and saves half a millisecond, which counts only beside a replay."""
+        return self.replays(traced) and traced.meta["device"].type != "cpu"
+
     def check(self, piece: Piece) -> Compiled:
-        """Compiling the checks takes seconds and saves half a millisecond, which counts only beside a replay."""
-        is_worthwhile = self.replays(piece) and piece.traced.meta["device"].type != "cpu"
-        return Compiled(piece, Compiler.of().backend if is_worthwhile else None, checkpoints=False)
+        return Compiled(
+            piece, Compiler.of().backend if self.compiles_checks(piece.traced) else None, checkpoints=False
+        )
 
 
 class Compiled:

@@ -25,7 +25,7 @@ class Piece:
         self.is_part = False
         ordered = sorted(nodes, key=lambda node: not node.meta["is_size"])
         self.inputs = [node for node in ordered if node.op == "placeholder" and node not in replaced]
-        self.body = [node for node in ordered if node.op != "placeholder"]
+        self.body = [node for node in ordered if node.op != "placeholder" and node not in replaced]
         self.keys: list[Hashable] = [node.meta["key"] for node in self.inputs]
 
     @functools.cached_property

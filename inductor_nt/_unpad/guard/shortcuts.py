@@ -33,8 +33,17 @@ def shortcut(func: Any, args: Sequence[Any]) -> Tensor | None:
 
 def _times_mask(x: Wrapper, mask: Tensor) -> Tensor | None:
     form = x.state.form
-    dims = form.whole_dims()
-    if len(dims) != 2 or mask.dim() != x.dim() or mask.device != x.device or mask.requires_grad:
+    if mask.dim() != x.dim() or mask.device != x.device or mask.requires_grad:
+        return None
+    if form.layout is None:  # Each token's loss, say. To sum them would wait for the device in any case.
+        is_whole = (
+            form.doubt is not None
+            and form.doubt.shape == mask.shape == x.shape
+            and not mask.is_floating_point()
+        )
+        is_hidden = is_whole and not (form.doubt & (mask != 0)).any()  # type: ignore[operator]
+        return tensor.unwrap(x, as_dense=True).data * mask if is_hidden else None
+    if len(dims := form.whole_dims()) != 2:
         return None
     if any(mask.shape[dim] != x.shape[dim] for dim in dims):
         return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -92,7 +93,11 @@ class Plan:
             [at for at, flag in enumerate(self.requirements) if flag in self.rewrite.doubts.late]
         )
         self._asked = [number for number, one in enumerate(self.exits) if one.may_be_exact]
-        self._check: Compiled | None = None
+        # Until a call's masks are not of the usual kind, uncompiled checks take a shorter way.
+        self._is_usual = bool(self.made and self.rewrite.usual) and not setting.compiler.compiles_checks(
+            setting.traced
+        )
+        self._checks: dict[bool, Compiled] = {}
         self.graphs = Graphs(self)
         self._successors: dict[tuple[int, ...], Plan] = {}
         # Which widening passed last, and the checks that failed under them all.
@@ -117,18 +122,22 @@ class Plan:
             self._successors[failed] = Plan(self.setting, padded, self.leaks + leaks)
         return self._successors[failed]
 
-    def check(self, given: Given, masks: Sequence[Mask], answers: Answers) -> Verdict:
+    def check(self, given: Given, masks: Sequence[Mask], answers: Answers, is_widened: bool) -> Verdict:
         """This is the call's one sync."""
         if not (self.made or self.requirements or self.rewrite.choices or self._asked):
             return Verdict()
-        if self._check is None:
-            self._check = self._compile_check()
+        is_usual = self._is_usual and not is_widened
+        if is_usual not in self._checks:
+            self._checks[is_usual] = self._compile_check(is_usual)
         if self.made:
-            summary, *tensors = self._check(given)
+            summary, *tensors = self._checks[is_usual](given)
             indices = [tensors[at : at + 3] for at in range(0, len(tensors), 3)]
             numbers = iter(answers.first(summary, [keep for keep, _, _ in indices]))
         else:
-            indices, numbers = [], iter(answers.later(self._check, given))
+            indices, numbers = [], iter(answers.later(self._checks[is_usual], given))
+        if is_usual and not next(numbers):
+            self._is_usual = False
+            return self.check(given, masks, answers, is_widened)
         layouts = {}
         for number, (keep, offsets, order), kept, has_first in zip(self.made, indices, numbers, numbers):
             slots = order[: self.setting.compiler.rows_for(kept + self.setting.is_filled, keep.numel())]
@@ -241,7 +250,7 @@ class Plan:
         more = self.rewrite.remedy(leaks) - self.padded
         return self.padded | more if more else set(self.setting.analysis.graph.nodes)
 
-    def _compile_check(self) -> Compiled:
+    def _compile_check(self, is_usual: bool) -> Compiled:
         rewrite, builder = self.rewrite, self.rewrite.values.builder
         keeps, indices = {}, []
         for number in self.made:
@@ -250,7 +259,11 @@ class Plan:
                 keeps[keep.node] = self._keeps[number]
             else:
                 mask = builder.input(("mask", number), keep.node.meta["form"][0])
-                keeps[keep.node] = builder.call(runtime.widened, mask, builder.input("widening", [3]))
+                keeps[keep.node] = (
+                    (mask != 0).contiguous()
+                    if is_usual
+                    else builder.call(runtime.widened, mask, builder.input("widening", [3]))
+                )
             index = builder.call(runtime.index, keep)
             indices.append((keep, index[0], index[1]))
         numbers = [one for keep, offsets, _ in indices for one in (offsets[-1], keep[:, 0].all())]
@@ -260,6 +273,9 @@ class Plan:
         ]
         numbers += [self.exits[number].doubt.any() for number in self._asked]  # type: ignore[union-attr]
         numbers += [number for choice in rewrite.choices.values() for number in choice.holds + choice.numbers]
+        if is_usual:
+            keeps |= {node: cheaper for node, (cheaper, _) in rewrite.usual.items()}
+            numbers.insert(0, functools.reduce(operator.and_, (holds for _, holds in rewrite.usual.values())))
         effects = [effect for node, effect in rewrite.effects.items() if node in rewrite.known]
         piece = builder.cut(
             (builder.call(runtime.summary, numbers), *itertools.chain(*indices)), effects, keeps

@@ -196,7 +196,7 @@ def _verdict(plan: Plan, call: Call, inputs: Inputs, widening: tuple[bool, ...])
     if plan.made:
         given["widening"] = _flags(widening, inputs.device)
     try:
-        return plan.check(given, inputs.masks, call.answers)
+        return plan.check(given, inputs.masks, call.answers, any(widening))
     except CompileError as error:
         raise _PlanError from error.__cause__
     except (RuntimeError, IndexError) as error:

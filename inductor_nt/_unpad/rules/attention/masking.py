@@ -124,6 +124,10 @@ class Masking:
         diagonals = [term.tensor for term in terms if term.edges]
         is_added = bool(terms) and is_float(parts.bias)  # type: ignore[arg-type]
         verdict = self.call(runtime.judge_terms, thin, diagonals, *self.keeps, parts.is_causal, is_added)
+        is_self = self.keeps[0].node is self.keeps[1].node
+        if not is_added and (is_self or not (diagonals or parts.is_causal)):
+            usual = self.call(runtime.judge_usual, thin, diagonals, *self.keeps, parts.is_causal)
+            self.rewrite.usual[verdict.node] = usual, usual[len(runtime.Verdict._fields)]
         return verdict, sum(term.edges for term in terms) + parts.is_causal
 
     def _whole(self, **how: Any) -> Proxy:

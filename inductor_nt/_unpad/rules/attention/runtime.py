@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -90,6 +92,28 @@ def judge_terms(
     )
     is_full, is_causal_band, is_window = ~found[1:]
     return tuple(Verdict(found[0], is_full, is_causal_band, is_window, left, right))
+
+
+def judge_usual(
+    thin: Sequence[Tensor], diagonals: Sequence[Tensor], queries: Tensor, keys: Tensor, is_causal: bool
+) -> tuple[Tensor, ...]:
+    """As `judge_terms` in a fifth of the ops, for a bool mask that shows the kept keys, perhaps causally.
+
+    One more result says whether it is such a mask. The others hold only then.
+    """
+    width, device = keys.shape[1], keys.device
+    by_key = _total([term[:, :, 0] for term in thin if term.shape[2] == 1], device)
+    flags = [((by_key == 0) == keys[:, None]).all(), *(~term.any() for term in thin if term.shape[2] != 1)]
+    far = torch.full((), queries.shape[1] + width, device=device)
+    no = torch.zeros((), dtype=torch.bool, device=device)
+    if diagonals:
+        is_ahead = torch.arange(1 - width, width, device=device) > 0
+        is_hidden = _total(diagonals, device) != 0
+        flags.append(((is_hidden | is_ahead if is_causal else is_hidden) == is_ahead).all())
+    is_usual = functools.reduce(operator.and_, flags)
+    if diagonals or is_causal:
+        return *Verdict(no, no, is_usual, is_usual, far, no), is_usual
+    return *Verdict(no, is_usual, no, is_usual, far, far), is_usual
 
 
 def _total(terms: Sequence[Tensor], device: torch.device) -> Tensor:
