@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from inductor_nt._njt.core import layouts
+from inductor_nt._njt.core import layouts, unseen
 
 from .batches import Form
 from .test_write_through import VIEWS, compiled, ones
@@ -98,3 +98,7 @@ def test_nor_can_dlpack():
     with pytest.raises(BufferError, match="Clone the slice"):
         np.from_dlpack(column)
     assert np.from_dlpack(column.clone()).tolist() == [[1, 1]] * 3
+
+
+def test_the_message_fits_an_assertion_on_cuda():
+    assert len(unseen._DIFFERS) < 255

@@ -18,10 +18,11 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from ... import _primitives
 from .jagged import is_njt
 
+# On CUDA, an assertion's message must be shorter than 255 characters.
 _DIFFERS = (
     "inductor_nt: a slice of an NJT no longer equals its source, after a write that torch does not count: "
-    "through NumPy, .data or a raw pointer, to the dense values under inference_mode, or to the offsets. "
-    "Write through the NJT, slice it again after the write, or clone the slice"
+    "through NumPy, .data or a pointer, to the values under inference_mode, or to the offsets. "
+    "Write through the NJT, slice again, or clone the slice"
 )
 _NO_ELEMENT = """__get__ __len__ __hash__ size dim ndimension numel nelement stride storage_offset element_size
     is_contiguous is_floating_point is_complex is_inference get_device untyped_storage _is_view values offsets lengths"""
