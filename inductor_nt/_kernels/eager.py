@@ -26,6 +26,10 @@ class EagerOperand:
     def width(self) -> int:
         return math.prod(self.size[1:])
 
+    @property
+    def streams(self) -> dict[int, int]:
+        return {id(self.tensor): self.bytes_read}
+
     def as_matrix(self) -> EagerOperand:
         return self if len(self.size) == 2 else self.stored([self.size[0], self.width])
 

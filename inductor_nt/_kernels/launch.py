@@ -49,7 +49,11 @@ class Operand(Protocol):
 
     @property
     def bytes_read(self) -> int:
-        """To produce one element, at most."""
+        """To produce one element, at most. Single numbers do not count."""
+
+    @property
+    def streams(self) -> Mapping[Any, int]:
+        """Those bytes, for each buffer that is as large as the operand. The others tend to stay in a cache."""
 
     @property
     def typical(self) -> Sequence[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 import jinja2
@@ -9,6 +10,21 @@ import jinja2
 from .._layout.dtypes import widened
 from . import spelling
 from .launch import Language
+
+
+def hoisted(body: str, counter: str) -> tuple[str, str]:
+    """The lines of a loop's body that can run once ahead of it, and the others. Only Inductor's temporaries move,
+    with the assertions on them. Triton itself leaves a load in any loop that stores."""
+    varying, ahead, inside = {counter}, [], []
+    for line in filter(str.strip, body.splitlines()):
+        can_move = re.match(r"tmp\d+ = |tl\.device_assert\(", line)
+        if can_move and varying.isdisjoint(re.findall(r"\w+", line)):
+            ahead.append(line)
+        else:
+            inside.append(line)
+            varying.update(re.findall(r"\w+", line.partition(" = ")[0]) if " = " in line else ())
+    return "\n".join(ahead), "\n".join(inside)
+
 
 _HERE = Path(__file__).parent
 TEMPLATES = jinja2.Environment(
@@ -19,6 +35,7 @@ TEMPLATES = jinja2.Environment(
 )
 TEMPLATES.globals.update(
     named=jinja2.pass_context(lambda context, name: context[name]),  # An operand whose name is in a variable.
+    hoisted=hoisted,
     widened=widened,
     triton_type=spelling.triton_type,
     triton_literal=spelling.triton_literal,

@@ -80,6 +80,11 @@ def reshaped(node: Node) -> Node | None:
     return source if value(source).dim() and value(node).dim() and same(before, after) else None
 
 
+def is_bulky(node: Node, total: Any) -> bool:
+    """Whether evaluating it in place takes a sine or a cosine, whose path for large arguments needs many registers."""
+    return any(packet(x) in (aten.sin, aten.cos) for x in sources(node, total))
+
+
 def sources(node: Node, total: Any) -> set[Node]:
     """The tensors of `total` rows that are read or computed where a kernel evaluates `node` in place."""
     found, waiting = set(), [node]

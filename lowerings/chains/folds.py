@@ -17,7 +17,7 @@ from inductor_nt._primitives.reduce.plan import keeps_rows_in_cache
 
 from ..passes.fx_nodes import is_mutation, is_stored, is_view
 from . import lower
-from .elementwise import Node, is_plain, is_pointwise, reshaped, row_shape, same, sources, value
+from .elementwise import Node, is_bulky, is_plain, is_pointwise, reshaped, row_shape, same, sources, value
 from .recipe import Recipe, call, settle
 from .support import language_for, mean_length
 
@@ -80,6 +80,8 @@ class _Group:
             fits, per_row = fits and same(value(node).shape[0], self.total), True
         elif is_pointwise(node):
             fits = all(self.per_row[x] == per_row and same(value(x).shape, value(node).shape) for x in inner)
+            if per_row and self.language == "triton":  # Inductor's own kernel has the registers to spare.
+                fits = fits and not is_bulky(node, self.total)
         else:
             fits = node.target is operator.getitem or inner == [reshaped(node)]
         steps = 1 + sum(self._steps[x] for x in node.args if x in inner) if fits else 0

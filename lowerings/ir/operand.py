@@ -14,6 +14,7 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor import ir
+from torch._inductor.dependencies import MemoryDep
 from torch._inductor.ops_handler import WrapperHandler
 from torch._inductor.utils import sympy_index_symbol
 from torch._inductor.virtualized import V, ops
@@ -31,6 +32,11 @@ _NOT_INLINED = {
     "rand_eager",
     "inline_asm_elementwise",
 }
+
+
+def _is_scalar(read: Any) -> bool:
+    """Whether it is the same element every time."""
+    return isinstance(read, MemoryDep) and not read.is_indirect() and not read.index.has(*read.var_names)
 
 
 class GraphOperand:
@@ -63,7 +69,13 @@ class GraphOperand:
 
     @property
     def bytes_read(self) -> int:
-        return sum(V.graph.get_dtype(read.name).itemsize for read in self._as_pointwise().get_reads())
+        reads = (read for read in self._as_pointwise().get_reads() if not _is_scalar(read))
+        return sum(V.graph.get_dtype(read.name).itemsize for read in reads)
+
+    @property
+    def streams(self) -> dict[Any, int]:
+        names, size = self._as_pointwise().get_read_names(), math.prod(self.typical)
+        return {x: V.graph.get_dtype(x).itemsize for x in names if typical(V.graph.get_numel(x)) >= size}
 
     def as_matrix(self) -> GraphOperand:
         return self  # The code generators split a column into the trailing dims, with `unflatten`.

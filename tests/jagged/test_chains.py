@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from inductor_nt import _primitives, ops
+from inductor_nt._kernels.text import hoisted
 
 from .batches import Form, assert_matches, exact, random
 from .kernel_checks import nan_infinities_and_ties
@@ -163,12 +164,44 @@ def test_half_precision_and_other_batches(name, target):
     assert len(target.sources) == 1
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["statistics", "standardise", "softmax and mean"])
+@pytest.mark.targets("cuda")
+def test_wide_rows_of_half_precision_have_blocks_of_their_own(name, target):
+    x, q = inputs(LONG, target.device, torch.float16)
+    check(compiled(target, PROGRAMS[name][0]), *PROGRAMS[name], LONG, x / 4, q)
+    assert any("whole = " in kernel for kernel in target.kernels()) == (name != "softmax and mean")
+
+
 @pytest.mark.targets("cuda")
 def test_pooling_merges_many_tiles(target):
     """A pass takes 32 partial results of 128 rows each."""
     form, program = Form((3, 4500, 200), (64,), holes=True), PROGRAMS["pooling"]
     x, q = inputs(form, target.device)
     check(compiled(target, program[0]), *program, form, x, q / 8)
+
+
+@pytest.mark.full
+@pytest.mark.targets("cuda")
+def test_a_sine_stays_out_of_a_kernel_that_writes_rows(target):
+    def program(s, x, q):
+        return s.used((x - s.spread(s.mean(x))) * x.sin())
+
+    check(compiled(target, program), program, (0,), LONG, *inputs(LONG, target.device))
+    assert [kernel for kernel in target.kernels() if ".sin(" in kernel and "UNROLL" in kernel] == []
+
+
+def test_only_what_no_row_changes_leaves_the_loop():
+    ahead = ["tmp1 = column", "tl.device_assert(tmp1 < 9)", "tmp2 = tl.load(p + tmp1)"]
+    inside = [
+        "row0 = first + 1",
+        "tmp10 = row0",
+        "tl.device_assert(tmp10 < 9)",
+        "y = tmp2",
+        "tmp3 = y + tmp1",
+    ]
+    body = "\n".join([*inside[:2], *ahead, *inside[2:]])
+    assert hoisted(body, "first") == ("\n".join(ahead), "\n".join(inside))
 
 
 def test_nan_infinities_and_ties(target):

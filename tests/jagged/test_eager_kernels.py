@@ -1,6 +1,7 @@
 """The Triton kernels that eager mode runs on CUDA. With no GPU they run in the interpreter, on CPU tensors."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from harness import DeviceAssertion, full_but, is_present
 
 from inductor_nt import ops
 from inductor_nt._kernels import choice, triton_device
+from inductor_nt._primitives.reduce import against
 
 from .batches import Form
 from .kernel_checks import FOLDS, check_folds, check_products, nan_infinities_and_ties, products, run_folds
@@ -101,6 +103,31 @@ def test_moves_keep_the_bits_at_any_alignment(dtype, columns, gpu):
     assert torch.equal(got, form.join(parts, got))
     got = ops.broadcast(source[:, 1], total=form.total, **layout).cpu().double()
     assert torch.equal(got, form.join(source[:, 1].cpu().double(), got))
+
+
+@pytest.mark.parametrize("name", ["var", "amin"])
+def test_a_gradient_in_one_kernel_is_the_differentiable_one(name, gpu):
+    form = Form((3, 0, 290, 2), (2, 33), holes=True, margins=True)
+    x = form.values(device=gpu).round().transpose(1, 2)  # With ties.
+    x[form.starts[2] + 7, 0] = torch.nan
+    offsets, lengths = form.layout(gpu)
+    result = getattr(ops, name)(x.requires_grad_(), offsets, lengths=lengths)
+    seed = torch.randn_like(result)
+    with mock.patch.object(against, "eager_row_ids", wraps=against.eager_row_ids) as launching:
+        (got,) = torch.autograd.grad(result, x, seed, retain_graph=True)
+    assert launching.called and not got[~form.inside()].any()
+    (want,) = torch.autograd.grad(result, x, seed, create_graph=True)
+    torch.testing.assert_close(got, want, equal_nan=True)
+
+
+def test_one_kernel_reads_all_tiles_of_a_variance_and_checks_the_offsets(launched):
+    x = torch.randn(400, 64, dtype=torch.float16)
+    got = ops.var(x, torch.tensor([0, 101, 400]))
+    torch.testing.assert_close(got, torch.stack([rows.float().var(0) for rows in x.split([101, 299])]).half())
+    assert launched == ["inductor_nt_fold_all_tiles", "inductor_nt_merge_tiles"]
+    for offsets in ([0, 300, 100], [0, 100, 4000], [-1, 100, 400]):
+        with pytest.raises(DeviceAssertion, match="offsets"):
+            ops.var(x, torch.tensor(offsets))
 
 
 @pytest.mark.parametrize("name", [name for name in OPS if name != "flip"])

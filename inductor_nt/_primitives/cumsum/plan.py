@@ -8,6 +8,7 @@ from ..._kernels.launch import Blocks, Buffer, Kernel, Launcher, Operand, Output
 from ..._layout.sequences import Sequences
 from ..._layout.tiles import block, ceil_div, tiles
 from ..reduce import plan as folding
+from ..reduce.blocks import triton_blocks, triton_constants, typical_width
 from ..reduce.folds import FOLDS
 
 
@@ -39,11 +40,11 @@ def _scan(
 def _triton(launch: Launcher, sequences: Sequences, values: Operand, reverse: bool) -> Buffer:
     values = values.as_matrix()
     # A scan across threads is slow. So one warp takes a tile, and where rows are wide, one row at a time.
-    columns = block(folding.typical_width(values), 1, 128)
+    columns = block(typical_width(values), 1, 128)
     rows = 1 if columns >= 64 else block(sequences.mean_length, 1, 128 // columns)
     unroll = block(sequences.mean_length // rows, 2, 16 if rows == 1 else 4)
     blocks = launch.tuned({"ROWS": rows, "COLUMNS": columns, "UNROLL": unroll, "WARPS": 1})
-    constants = folding.triton_constants(values, folding.triton_blocks(sequences, values, FOLDS["sum"]), 2048)
+    constants = triton_constants(values, triton_blocks(sequences, values, FOLDS["sum"]), 2048)
     return _scan(launch, sequences, values, reverse, constants, blocks)
 
 

@@ -12,7 +12,7 @@ from ..._layout.dtypes import accumulator
 from ..._layout.sequences import Sequences, Size
 from ..._layout.tiles import block, ceil_div, floor_div
 from ..padding.plan import as_words, move_kernel
-from ..reduce.plan import typical_width
+from ..reduce.blocks import typical_width
 from ..row_ids.plan import ROW_IDS
 
 # A sequence with more copies than this has partial sums, so that no thread adds up a long list.

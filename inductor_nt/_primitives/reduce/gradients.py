@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from ..._layout.sequences import Sequences
 from ..library import is_traced
+from .against import against, launcher_unless_watched
 
 
 class Saved(Protocol):
     """What a gradient formula works with: the fold's input and result, and ops over the same sequences."""
 
+    @property
+    def sequences(self) -> Sequences: ...
     @property
     def values(self) -> Tensor: ...
     @property
@@ -33,6 +38,9 @@ def of_extreme(grad: Tensor, saved: Saved, largest: bool) -> Tensor:
     if is_traced(values) or saved.result.dtype != values.dtype:
         return saved.spread(grad) * saved.shares(largest)
     # Eager mode stored both values and result, so comparing them is exact. That takes fewer passes.
+    if launch := launcher_unless_watched(saved.sequences, values, grad):
+        at_peak_times = partial(against, launch, saved.sequences, values, saved.result, compares=True)
+        return at_peak_times(grad / saved.reduce(at_peak_times(torch.ones_like(grad)), "sum").clamp_(min=1))
     at_peak = saved.spread(saved.result.detach()).eq_(values)
     shares = grad / saved.reduce(at_peak, "sum").clamp_(min=1)
     return saved.spread(shares.to(grad.dtype)).mul_(at_peak)

@@ -13,9 +13,10 @@ from ..._layout.checks import check_jagged
 from ..._layout.dtypes import accumulator
 from ..._layout.rows import zero_rows_
 from ..._layout.sequences import Sequences, along_rows, lengths_of
-from ..library import define, is_traced
+from ..library import define
 from ..row_ids.op import fill_outside, inside
 from . import aten
+from .against import against, is_watched, launcher_unless_watched
 from .folds import FOLDS
 from .op import broadcast
 from .plan import FOLD
@@ -49,8 +50,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _scaled_deviations(sequences: Sequences, values: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
     """``scale * (values - mean)`` in each sequence, and zero outside."""
-    is_watched = is_traced(values) or is_traced(scale) or torch._C._are_functorch_transforms_active()
-    if is_watched or torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(scale):
+    if launch := launcher_unless_watched(sequences, values, scale):
+        return against(launch, sequences, values, mean, scale, compares=False)
+    if is_watched(values, scale):
         deviations = fill_outside(values, *sequences[:2], 0) - broadcast(mean, *sequences)
         return broadcast(scale, *sequences) * deviations
     # Nothing fuses here, so each new tensor would be one more pass over memory.

@@ -1,8 +1,7 @@
 """A chain's kernels. On a GPU the first folds the tiles of long sequences, and the second finishes each.
 
-The Triton blocks were tuned on an H100. On Metal, neighbouring threads take neighbouring columns, and rows are
-shared out among the rest of a threadgroup. Threads meet only at threadgroup barriers, so nothing depends on the
-width of a SIMD-group.
+On Metal, neighbouring threads take neighbouring columns, and rows are shared out among the rest of a threadgroup.
+Threads meet only at threadgroup barriers, so nothing depends on the width of a SIMD-group.
 """
 
 from __future__ import annotations
@@ -10,22 +9,16 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..._kernels import limits
-from ..._kernels.launch import Blocks, Buffer, Kernel, Language, Launcher, Operand, Output, Plan
-from ..._kernels.spelling import triton_type
-from ..._layout.dtypes import accumulator
+import torch
+
+from ..._kernels.launch import Buffer, Kernel, Language, Launcher, Operand, Output, Plan
 from ..._layout.sequences import Sequences
 from ..._layout.tiles import block, ceil_div, slots, tiles
+from .blocks import chain_constants, fold_blocks, resident_blocks, typical_width
 from .chain import Chain
 from .folds import Fold
 
 METAL_THREADS = 256
-# For loading ahead. More would leave room for too few programs, and not fit every GPU.
-_SHARED_BYTES = 32 * 1024
-
-
-def typical_width(values: Operand) -> int:
-    return math.prod(values.typical[1:])
 
 
 def keeps_rows_in_cache(language: Language, mean_length: int) -> bool:
@@ -92,69 +85,34 @@ def _fold(
     return launch(kernel)
 
 
-def triton_blocks(sequences: Sequences, values: Operand, *folds: Fold) -> Blocks:
-    """A thread has 8 elements of a block, and a pass loads UNROLL blocks, each a copy of the producer.
-
-    With several STAGES, the next passes are loaded into shared memory meanwhile.
-    """
-    width, is_light = typical_width(values), all(len(fold.parts) == 1 for fold in folds)
-    # A state of several parts is costly to fold across the rows of its block.
-    warps = 4 if is_light or width < 64 else 2 if len(folds) == 1 else 1
-    columns = block(width, 1, 64)
-    rows = min(256 * warps // columns, 256)
-    # Wide rows give enough programs without cutting sequences finely.
-    tile = max(512 if width >= 512 else 256, 8 * rows)
-    # Loading ahead puts the count of a moments fold into a layout of its own, which doubles the work.
-    texts, is_long = {fold.text for fold in folds}, columns >= 16 and sequences.mean_length >= 64
-    unroll, stages = (2, 3) if is_long and texts == {"plain"} else (4, 1)
-    if is_long and texts == {"position"}:
-        unroll = 8
-    if columns == 1:  # So little data that the longest tile sets the time. One pass takes all of it.
-        unroll = tile // rows
-    return _fitted(
-        sequences, ROWS=rows, COLUMNS=columns, TILE=tile, UNROLL=unroll, WARPS=warps, STAGES=stages
-    )
-
-
-def _fitted(sequences: Sequences, **blocks: int) -> Blocks:
-    """With few registers, a thread takes a quarter of the elements, and loads fewer ahead."""
-    if not limits.limits_of(sequences.device).has_few_registers:
-        return blocks
-    return blocks | {"WARPS": 4 * blocks["WARPS"], "UNROLL": min(blocks["UNROLL"], 2)}
-
-
-def _resident_blocks(sequences: Sequences, values: Operand) -> Blocks:
-    """A tile is read twice. Narrow blocks with many rows keep all tiles in flight within the L2 cache."""
-    columns = block(typical_width(values), 1, 64)
-    rows = block(math.ceil(sequences.mean_length / 4), max(64 // columns, 1), min(1024 // columns, 256))
-    warps = block(rows * columns // 256, 1, 4)
-    tile, stages = max(512, 8 * rows), 3 if rows * columns == 1024 else 1
-    return _fitted(sequences, ROWS=rows, COLUMNS=columns, TILE=tile, UNROLL=4, WARPS=warps, STAGES=stages)
-
-
-def triton_constants(values: Operand, blocks: Blocks, max_tiles: int, bytes_read: int = 0) -> dict[str, Any]:
-    """A block is (SEQUENCES, ROWS, COLUMNS)."""
-    elements = (blocks["STAGES"] - 1) * blocks["UNROLL"] * blocks["ROWS"] * blocks["COLUMNS"]
-    stages = blocks["STAGES"] if elements * max(values.bytes_read, bytes_read) <= _SHARED_BYTES else 1
-    wide = triton_type(accumulator(values.dtype))
-    return {"SEQUENCES": 1, **blocks, "STAGES": stages, "MAX_TILES": max_tiles, "ACC_TYPE": wide}
-
-
-def _chain_constants(chain: Chain, blocks: Blocks, max_tiles: int) -> dict[str, Any]:
-    bytes_read = max(sum(x.bytes_read for x in stage.values()) for stage in (chain.operands, chain.rows))
-    # With a large state, unrolling the rare loop over partial results would take more registers than any other.
-    is_small = len(chain.members) == 1 and chain.members[0].fold.text in ("plain", "weighted")
-    return {
-        "MERGED": blocks["UNROLL"] if is_small else 1,
-        **triton_constants(chain.values, blocks, max_tiles, bytes_read),
+def _fold_all_tiles(
+    launch: Launcher, sequences: Sequences, chain: Chain, constants: dict[str, Any]
+) -> list[Buffer]:
+    """One kernel reads all rows, so the GPU fills and drains once. Results come from two, so no consumer fuses."""
+    count, width = slots(sequences, constants["TILE"]), chain.values.width
+    parts = {part: dtype for member in chain.members for part, dtype in member.parts.items()}
+    first = _kernel(launch, sequences, chain, {})
+    names = list(first.outputs)
+    first.outputs = {
+        **first.outputs,
+        **{f"out_{part}_part": Output([2 * count, width], dtype) for part, dtype in parts.items()},
     }
+    first.template, first.items = "reduce/fold_all_tiles", count + sequences.batch
+    first.blocks, first.constants = ceil_div(width, constants["COLUMNS"]), constants
+    stored = launch(first)
+    partials = {f"partial_{part}": launch.operand(x) for part, x in zip(parts, stored[len(names) :])}
+    second = _kernel(launch, sequences, chain, partials)
+    second.outputs, second.updates = {"unused": Output([1], torch.int32)}, dict(zip(names, stored))
+    second.template, second.items = "reduce/merge_tiles", sequences.batch
+    second.blocks, second.constants = first.blocks, constants
+    return launch(second)[1:]
 
 
 def triton_resident(launch: Launcher, sequences: Sequences, chain: Chain) -> Kernel:
     """For a template that includes reduce/resident. The kernel before it has been launched."""
-    blocks = launch.tuned(_resident_blocks(sequences, chain.values))
+    blocks = launch.tuned(resident_blocks(sequences, chain))
     # Each tile folds the partial results of its whole sequence, so there must not be many.
-    constants = _chain_constants(chain, blocks, 1024)
+    constants = chain_constants(sequences, chain, blocks, 1024)
     kernel = _kernel(launch, sequences, chain, _partials(launch, sequences, chain, constants, "all"))
     kernel.items, kernel.blocks = (
         tiles(sequences, blocks["TILE"]) + 1,
@@ -167,11 +125,13 @@ def triton_resident(launch: Launcher, sequences: Sequences, chain: Chain) -> Ker
 def _triton(launch: Launcher, sequences: Sequences, chain: Chain) -> list[Buffer]:
     if chain.rows:
         return launch(triton_resident(launch, sequences, chain))
-    blocks = launch.tuned(triton_blocks(sequences, chain.values, *(member.fold for member in chain.members)))
+    blocks = launch.tuned(fold_blocks(sequences, chain))
+    if "WHOLE" in blocks:
+        return _fold_all_tiles(launch, sequences, chain, chain_constants(sequences, chain, blocks, 4096))
     # With narrow rows the longest sequence sets the time, so fewer share a program.
     per_pass = blocks["UNROLL"] if blocks["COLUMNS"] >= 16 else 1
     rows = block(math.ceil(sequences.mean_length / per_pass), 1, blocks["ROWS"])
-    return _fold(launch, sequences, chain, _chain_constants(chain, blocks, 4096), rows)
+    return _fold(launch, sequences, chain, chain_constants(sequences, chain, blocks, 4096), rows)
 
 
 def metal_constants(values: Operand, max_tiles: int) -> dict[str, int]:

@@ -12,7 +12,7 @@ from ..._kernels.launch import Buffer, Kernel, Launcher, Operand, Output, Plan
 from ..._layout.dtypes import accumulator
 from ..._layout.sequences import Sequences
 from ..._layout.tiles import block, ceil_div, slots, tiles
-from ..reduce.plan import typical_width
+from ..reduce.blocks import typical_width
 from .scans import RECURRENCE, SCANS
 from .text import ScanText
 
