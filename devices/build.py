@@ -82,7 +82,10 @@ def _build(spec: Spec, compiler: Nvidia | Amd | Intel) -> Built:
     try:
         exec(compile(spec.module, file, "exec", dont_inherit=True), scope)
         aligned = {(index,): [["tt.divisibility", 16]] for index in spec.aligned}
-        source = triton.compiler.ASTSource(scope[spec.name], spec.signature, spec.constants, aligned)
+        function, reader = scope[spec.name], triton.compiler.ASTSource
+        if function.is_gluon():
+            from triton.experimental.gluon._runtime import GluonASTSource as reader
+        source = reader(function, spec.signature, spec.constants, aligned)
         kernel = triton.compile(source, compiler.target, {**spec.options, "sanitize_overflow": False})
         with tempfile.TemporaryDirectory() as folder:
             return Built(kernel.metadata.shared, compiler.spilled(kernel, folder))

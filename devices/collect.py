@@ -16,13 +16,16 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from inductor_nt._kernels import choice, limits, replay, triton_device
 from inductor_nt._kernels.text import TEMPLATES
+from inductor_nt._primitives.attention import choice as attention
+from inductor_nt._primitives.attention.hopper import choice as hopper
+from inductor_nt._primitives.attention.hopper import plan as hopper_plan
 
 from .kernels import Spec
 from .programs import Program
 
-_SUFFIX = ".triton.jinja"
+_SUFFIXES = (".triton.jinja", ".gluon.jinja")
 _MARK = "# Template: "
-_OPTIONS = ("num_warps", "num_stages")
+_OPTIONS = ("num_warps", "num_stages", "maxnreg")
 _collected: dict[tuple[str, limits.Limits | str], list[Spec]] = {}  # Most programs never ask for the limits.
 
 
@@ -36,7 +39,7 @@ class _MarkingLoader(jinja2.FileSystemLoader):
     def get_source(self, environment: jinja2.Environment, template: str) -> Any:
         source, *rest = super().get_source(environment, template)
         self.loaded.add(template)
-        mark = f"\n    {_MARK}{template.removesuffix(_SUFFIX)}\n" if template.endswith(_SUFFIX) else ""
+        mark = f"\n    {_MARK}{template.partition('.')[0]}\n" if template.endswith(_SUFFIXES) else ""
         return source + mark, *rest
 
 
@@ -45,7 +48,7 @@ _LOADER = TEMPLATES.loader = _MarkingLoader(TEMPLATES.loader.searchpath)
 
 def unused_templates() -> list[str]:
     return [
-        name for name in _LOADER.list_templates() if name.endswith(_SUFFIX) and name not in _LOADER.loaded
+        name for name in _LOADER.list_templates() if name.endswith(_SUFFIXES) and name not in _LOADER.loaded
     ]
 
 
@@ -58,7 +61,8 @@ def _definitions(function: JITFunction) -> dict[str, str]:
             found[name] = f"import {value.__name__} as {name}"
         elif isinstance(value, JITFunction) and value is not function:
             found |= _definitions(value)
-    return found | {function.__name__: f"@triton.jit\n{function.src}"}
+    decorator = "from triton.experimental import gluon\n@gluon.jit" if function.is_gluon() else "@triton.jit"
+    return found | {function.__name__: f"{decorator}\n{function.src}"}
 
 
 def _spec(
@@ -107,7 +111,7 @@ def _eager_launches(found: list[Spec]) -> Iterator[None]:
             for name, x in special.items()
             if isinstance(x, torch.Tensor) or (type(x) is int and x % 16 == 0)
         ]
-        options = {name: named[name] for name in _OPTIONS}
+        options = {name: named[name] for name in _OPTIONS if name in named}
         found.append(_spec(function, signature, constants, aligned, debug=bool(function.debug), **options))
 
     with (
@@ -115,6 +119,16 @@ def _eager_launches(found: list[Spec]) -> Iterator[None]:
         mock.patch.object(triton_device, "launching_on", lambda device: contextlib.nullcontext()),
         mock.patch.object(choice, "_has_kernels", lambda device: True),
         mock.patch.object(replay, "_records", {}),  # They were planned for another device.
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _on_hopper() -> Iterator[None]:
+    """Eager attention of any size takes Hopper's kernels."""
+    with (
+        mock.patch.object(attention, "_launcher", lambda device: choice.eager_launcher("triton")),
+        mock.patch.multiple(hopper, kernels=lambda device: hopper_plan, LEAST_LENGTH=0, LEAST_WORK=0),
     ):
         yield
 
@@ -142,6 +156,7 @@ def collect(program: Program, device: str) -> list[Spec]:
     run = case.program if program.eager else Target(target, True).compile(case.program, dynamic=case.dynamic)
     with (
         _precision(program.precision),
+        _on_hopper() if program.on_hopper else contextlib.nullcontext(),
         mock.patch.object(limits, "limits_of", return_value=row) as asked,
         _eager_launches(found) if program.eager else _compiled_launches(found),
     ):

@@ -22,6 +22,7 @@ class Program(NamedTuple):
     case: Case
     eager: bool = False
     precision: str = "ieee"  # Of matrix products in float32.
+    on_hopper: bool = False  # Whether attention takes that GPU's own kernels.
 
     @property
     def is_narrow_half(self) -> bool:
@@ -53,7 +54,12 @@ def programs(device: str) -> Iterator[Program]:
             yield Program(name, case)
         for width, dtype in sizes.get(name, ()):
             sized = cases(SMALL._replace(width=width, dtype=dtype))[name]
-            yield Program(f"{name}, {width} x {str(dtype).removeprefix('torch.')}", sized)
+            title = f"{name}, {width} x {str(dtype).removeprefix('torch.')}"
+            yield Program(title, sized)
+            if name == "standardise":
+                yield Program(f"{title}, eager", sized, eager=True)
+            if name == "causal attention" and device == "sm_90" and width == 128 and dtype.itemsize == 2:
+                yield Program(f"{title}, Hopper's", sized, eager=True, on_hopper=True)
         if name == "matmul":
             yield Program("matmul, tf32", case, precision="tf32")
         if name in _EAGER:

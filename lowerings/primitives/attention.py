@@ -13,10 +13,11 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from inductor_nt._kernels.launch import Decline
 from inductor_nt._primitives.attention import choice, op, plan
 from inductor_nt._primitives.attention.call import Backward, Call, split
+from inductor_nt._primitives.attention.hopper import choice as hopper
 from inductor_nt._primitives.attention.problem import Problem
 
 from ..codegen.launcher import GraphLauncher
-from ..ir.builder import Box, in_memory, is_empty
+from ..ir.builder import Box, in_memory, is_empty, typical
 from ..ir.sequences import GraphSequences
 
 
@@ -60,6 +61,9 @@ def _prepare(call: Call, copies: Sequence[int] = ()) -> tuple[GraphLauncher, Pro
         keys = GraphSequences(call.key_offsets, call.key_lengths, call.key.shape[0])
     problem = Problem(call, queries, keys, [x.get_stride() for x in captured])
     choice.require_kernels(launch.language, problem, copies)
+    # Inductor cannot generate these kernels, and code from its C++ wrapper cannot call back into Python.
+    if not V.graph.cpp_wrapper and hopper.suits(problem, typical(queries.total)):
+        raise Decline("the operator has faster kernels for so large a call on this GPU")
     return launch, problem
 
 

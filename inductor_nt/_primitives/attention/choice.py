@@ -1,4 +1,4 @@
-"""Chooses attention's kernel: ours, PyTorch's flash kernel or the ATen form. The two passes choose apart."""
+"""Chooses attention's kernel: ours, Hopper's, PyTorch's flash kernel or the ATen form. The passes choose apart."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from ..._layout.sequences import Sequences, known
 from ..._plugin import decisions
 from . import aten, flash
 from .call import Backward, Call
+from .hopper import choice as hopper
 from .mods.formula import MOST_POSITIONS
 from .problem import Problem
 
@@ -104,10 +105,12 @@ def forward(call: Call) -> list[Tensor]:
     try:
         launch, problem = _prepare(call)
         _plan().check_offsets(launch, problem)
-        if not flash.applies(problem):
-            return _plan().forward(launch, problem)
-        done, results = flash.forward(problem)
-        return _plan().forward(launch, problem._replace(done=done), into=results)
+        if flash.applies(problem):
+            done, results = flash.forward(problem)
+            return _plan().forward(launch, problem._replace(done=done), into=results)
+        if hopper.takes(problem):
+            return hopper.kernels(call.query.device).forward(problem)
+        return _plan().forward(launch, problem)
     except Decline as reason:
         _record(call, reason)
         return aten.forward(call)
@@ -123,6 +126,8 @@ def backward(call: Call, given: Backward) -> list[Tensor]:
         if flash.applies(problem) and flash.applies_backward(given):
             done, results = flash.backward(problem, given)
             return _plan().backward(launch, problem._replace(done=done), given, {}, into=results)
+        if hopper.takes(problem, given.grad_out, given.out):
+            return hopper.kernels(call.query.device).backward(problem, given)
         partials = {
             number: x.new_zeros((count, *x.shape), dtype=problem.wide)
             for number, (x, count) in enumerate(zip(call.captured, given.copies))

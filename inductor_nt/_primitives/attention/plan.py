@@ -3,15 +3,17 @@ of theirs needs an atomic."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
 import torch
 
 from ..._kernels import limits, metal_text, spelling
 from ..._kernels.launch import Buffer, Decline, Kernel, Launcher, Output
-from ..._layout.sequences import Size, known
+from ..._layout.derived import once
+from ..._layout.sequences import Sequences, Size, known
 from ..._layout.tiles import block, ceil_div, tiles
-from ..row_ids.plan import eager_row_ids
+from ..row_ids.plan import ROW_IDS
 from . import metal_tiling, tilings
 from .call import Backward
 from .mods.bounds import Verdict, verdict_of
@@ -23,10 +25,16 @@ _METAL_BUFFERS = 31
 
 
 def check_offsets(launch: Launcher, problem: Problem) -> None:
-    """In a kernel of their own, because an assertion would slow the matrix products down."""
-    eager_row_ids(launch, problem.queries)
-    if problem.keys is not problem.queries:
-        eager_row_ids(launch, problem.keys)
+    """In a kernel of their own, because an assertion would slow the matrix products down.
+
+    Its result is not kept. Under ``mode="reduce-overhead"``, no tensor may outlive a call from a compiled graph.
+    """
+    for side in (problem.queries, *([] if problem.keys is problem.queries else [problem.keys])):
+        once(*side, "checked", functools.partial(_check, launch, side))
+
+
+def _check(launch: Launcher, sequences: Sequences) -> None:
+    ROW_IDS(launch, sequences)
 
 
 def forward(
