@@ -61,7 +61,11 @@ def remembered(
         kind, parts = found
         made = [_made(mode, part, tensors) for part in parts]
         return made[0] if kind is FakeTensor else kind(made)
-    result = run()
+    was_enabled, mode.cache_enabled = mode.cache_enabled, False  # To fill it takes as long again.
+    try:
+        result = run()
+    finally:
+        mode.cache_enabled = was_enabled
     parts = result if type(result) in (tuple, list) else [result]
     if all(_is_usual(x) and not free_unbacked_symbols(x) for x in parts):
         described = [_described(x, tensors) for x in parts]
