@@ -43,10 +43,7 @@ class _Traces:
     handled: list[Any] | None = None
 
     def is_shared(self, x: Any) -> bool:
-        return (
-            not isinstance(x.mutation_type, (AttributeMutationNew, ValueMutationNew))
-            or id(x) in self.reachable
-        )
+        return not _is_new(x) or id(x) in self.reachable
 
 
 @dataclass
@@ -65,6 +62,22 @@ def _within(values: Any) -> dict[int, Any]:
     return found
 
 
+def _stored(tx: Any) -> dict[int, Any]:
+    """All that the graph has put where a layer can find it without an argument."""
+    effects = tx.output.side_effects
+    older = (x for x in effects.id_to_variable.values() if not _is_new(x))
+    changed = [x for x in older if effects.is_modified(x)]
+    return _within([*effects.store_attr_mutations.values(), *changed, *_modes(tx)])
+
+
+def _modes(tx: Any) -> Any:
+    return tx.symbolic_torch_function_state.mode_stack
+
+
+def _is_new(x: Any) -> bool:
+    return isinstance(x.mutation_type, (AttributeMutationNew, ValueMutationNew))
+
+
 def _example(node: Node) -> Any:
     return node.meta["example_value"]
 
@@ -77,7 +90,7 @@ class _Layer:
         self.tx, self.output, self.module, self.source = tx, tx.output, module.value, module.source
         self.given = [*args, *kwargs.values()]
         self._names = tuple(kwargs)
-        self.stored = _within(list(self.output.side_effects.store_attr_mutations.values()))
+        self.stored = _stored(tx)
         self.traces, self.siblings = traces, siblings
         self.relative = Move(self.source, LocalSource("layer"))
         traces.reachable |= self.stored | _within(self.given)
@@ -88,17 +101,14 @@ class _Layer:
         self.tensors: list[Any] = []
         modes: dict[str, Any] = {}
         self.output.save_global_state(modes)
-        depths = (
-            len(self.tx.symbolic_torch_function_state.mode_stack),
-            torch._C._functorch.maybe_current_level(),
-        )
+        stacks = list(map(_Same, _modes(self.tx))), torch._C._functorch.maybe_current_level()
         assigned = {
             (id(owner), name): repr(x.value) if type(x) is ConstantVariable else _Same(x)
             for owner, own in self.output.side_effects.store_attr_mutations.items()
             if self.traces.is_shared(owner)
             for name, x in own.items()
         }
-        state = [own for _, own in modes.values()], depths, assigned
+        state = [own for _, own in modes.values()], stacks, assigned
         return self._names, tuple(map(self._key, self.given)), state
 
     def _key(self, x: Any) -> Any:
@@ -188,7 +198,7 @@ class _Trace:
         require(layer.key == self.key)
         for a, b in counterparts(old.module, layer.module, {}).values():
             require(not any(x in effects and effects.is_modified(effects[x]) for x in (a, b)))
-            require(a not in effects or old.owns(effects[a].source))
+            require(all(x not in effects or one.owns(effects[x].source) for x, one in ((a, old), (b, layer))))
         guards, weights, moved = [], [], Move(old.source, layer.source)
         for guard in self.guards:
             source = moved(guard.originating_source)

@@ -64,13 +64,15 @@ class Stack(nn.Module):
         self.shared, self.before = Shared(), before
         self.shared.factor, self.shared.items, self.shared.seen = 1.0, [1.0], 0
         self.layers = nn.ModuleList(Layer(number, inner, self.shared) for number in range(DEPTH))
-        self.shared.layers = list(self.layers)
+        self.shared.layers, self.shared.table = list(self.layers), {}
+        self.shared.parts, self.shared.weight = {self.layers[4].linear}, self.layers[4].linear.weight
         if change:
             change(self.layers[4])
 
     def forward(self, x, attention_mask):
         self.shared.made, self.shared.first = [1.0], x * 2
         x = self.shared.first
+        self.shared.table.update(made=[1.0], first=self.layers[0].linear(x))
         for number, layer in enumerate(self.layers):
             x = layer(x, *self.before(self, number, x))
         return x * attention_mask[..., None]
@@ -133,6 +135,16 @@ DIFFERENCES = {
         True,
     ),
     "a tensor by two ways": ({"inner": lambda m, x: x + m.shared.first}, True),
+    "a part's identity": ({"inner": lambda m, x: x * (1 + (m.linear in m.shared.parts))}, True),
+    "a weight's identity": ({"inner": lambda m, x: x * (1 + (m.linear.weight is m.shared.weight))}, True),
+    "a new list in a dict": ({"inner": lambda m, x: appended(m, x, m.shared.table["made"])}, False),
+    "an argument in a dict": (
+        {
+            "inner": lambda m, x, a: x + a * m.shared.table["first"],
+            "before": lambda m, number, x: (m.shared.table["first"] if number < 4 else x * 3,),
+        },
+        True,
+    ),
     "a counter": ({"inner": counted}, False),
     "an argument that grows": ({"inner": appended, "before": lambda m, number, x: (m.shared.made,)}, False),
     "a buffer": ({"inner": lambda m, x: x + m.count.add_(1), "change": lambda m: m.count.add_(5)}, True),
@@ -149,6 +161,29 @@ def test_a_layer_that_differs_is_traced(name, copies):
     (options, is_copied), mask = DIFFERENCES[name], make_mask("right")
     Pair(Stack(**options), backend="eager").check((torch.randn(*mask.shape, D), mask), {}, lambda y: y)
     assert bool(copies) == is_copied
+
+
+class Counting(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        self.count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is not torch.Tensor.tanh:
+            return func(*args, **(kwargs or {}))
+        self.count += 1
+        return func(*args) * (1 + (self.count > 4))
+
+
+@pytest.mark.full
+def test_a_mode_sees_each_layer():
+    stack, mask = Stack(), make_mask("right")
+
+    def model(x, attention_mask):
+        with Counting():
+            return stack(x, attention_mask)
+
+    x = torch.randn(*mask.shape, D)
+    torch.testing.assert_close(inductor_nt.unpad(model, backend="eager")(x, mask), model(x, mask))
 
 
 @pytest.mark.parametrize(
