@@ -97,6 +97,13 @@ def _wrap_value(stock: Callable[..., Any], builder: Any, value: Any) -> Any:
     return stock(builder, value)
 
 
+def _type_of_lazy(stock: Callable[..., Any], lazy: Any) -> Any:
+    """The settings do not tell whether a float will be a constant."""
+    if Call.active() and not lazy.is_realized() and lazy.peek_type() is float:
+        lazy.realize()
+    return stock(lazy)
+
+
 def _call_backend(stock: Callable[..., Any], output: Any, graph: Any, example_inputs: list[Any]) -> Any:
     _leaves.check_leaves(output, graph)
     own = output.compiler_fn
@@ -166,6 +173,14 @@ FEATURES = {
             wrap(_leaves.requires_grad_),
             "In an unpadded model, `requires_grad_()` on a tensor that stays in the graph breaks no graph.",
         ),
+    ],
+    "floats that change under unpad": [
+        Patch(
+            "torch._dynamo.variables.lazy.LazyConstantVariable._maybe_realize_for_type",
+            wrap(_type_of_lazy),
+            "In an unpadded model, a float that has changed is known to be an input before it is compared.",
+            since="2.13",
+        )
     ],
     "custom functions on guarded tensors": [
         Patch(

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 import random
 import sys
 import time
@@ -139,6 +140,40 @@ def test_a_float_that_changes_compiles_once_more():
     for t in (1.5, 2.5, 0.25, -3.0, 7.0):
         torch.testing.assert_close(unpadded(x, mask, t), model(x, mask, t))
     assert len(backend.attentions) == 2
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore:inductor_nt.unpad")
+def test_a_float_that_changes_may_choose_a_branch():
+    layer, mask = nn.Linear(D, D), make_mask("right")
+    x = torch.randn(*mask.shape, D)
+
+    def model(x, attention_mask):
+        return layer(x * 2 if layer.rate > 0.5 else x) * attention_mask[..., None]
+
+    unpadded = inductor_nt.unpad(model, backend="eager")
+    for layer.rate in (0.1, 0.2, 0.9, 0.3):
+        torch.testing.assert_close(unpadded(x, mask), model(x, mask))
+
+
+ARITHMETIC = {
+    "division": lambda size: 1 / size + size / 9,
+    "rounding": lambda size: int(size * 0.5) + math.ceil(size / 4) + size * 0.3 // 1 + round(size * 0.3),
+    "functions": lambda size: math.cos(size) + math.tanh(size * 0.1) + round(size * 0.37, 1),
+}
+
+
+@pytest.mark.parametrize("name", cases(ARITHMETIC, ["division"]))
+def test_a_model_may_compute_with_its_length(name):
+    layer = nn.Linear(D, D)
+
+    def model(x, attention_mask):
+        return layer(x) * ARITHMETIC[name](x.shape[1]) * attention_mask[..., None]
+
+    unpadded = inductor_nt.unpad(model, backend="eager" if name == "division" else "aot_eager")
+    for mask in (make_mask("right", width=width) for width in (11, 17)):
+        x = torch.randn(*mask.shape, D)
+        torch.testing.assert_close(unpadded(x, mask), model(x, mask))
 
 
 def test_reaching_the_recompile_limit_is_told():

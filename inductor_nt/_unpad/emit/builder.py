@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -31,6 +32,27 @@ from .pieces import Piece
 
 _OPS = torch._ops.OpOverload, type(operator.getitem)
 _PLAIN = {*ops("layer_norm rms_norm mean sum var softmax glu"), operator.getitem}
+
+
+def _emitting(function: Any) -> Any:
+    return staticmethod(lambda x, dtype=None: x.tracer.call(function, x))
+
+
+class _Arithmetic(PythonReferenceAnalysis):
+    """With what torch's own cannot do to a proxy."""
+
+    int_truediv = staticmethod(operator.truediv)
+    floor_to_int, ceil_to_int, trunc_to_int, round_to_int = map(
+        _emitting, (math.floor, math.ceil, math.trunc, round)
+    )
+    cos, sin, tan, cosh, sinh, tanh, acos, asin, atan = (
+        _emitting(getattr(torch, f"_sym_{name}"))
+        for name in ["cos", "sin", "tan", "cosh", "sinh", "tanh", "acos", "asin", "atan"]
+    )
+
+    @staticmethod
+    def round_decimal(a: Any, b: Any) -> Any:
+        return a.tracer.call(round, a, b)
 
 
 class Builder(GraphAppendingTracer):
@@ -107,7 +129,7 @@ class Builder(GraphAppendingTracer):
             if expr not in self._sizes:
                 is_fixed = not expr.free_symbols
                 self._sizes[expr] = (
-                    a.node.hint if is_fixed else sympy_interp(PythonReferenceAnalysis, self._symbols, expr)
+                    a.node.hint if is_fixed else sympy_interp(_Arithmetic, self._symbols, expr)
                 )
             a = self._sizes[expr]
         return a.node if isinstance(a, Proxy) else a
