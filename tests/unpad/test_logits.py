@@ -7,8 +7,10 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import inductor_nt
 from inductor_nt._unpad.emit import chunks
@@ -149,7 +151,45 @@ def new_leaf(x, ids, mask):
     return leaf.grad * 100, picked(x, ids) * mask
 
 
+def piece_by_piece(x, ids, mask):
+    leaf = x.detach().requires_grad_()
+    for piece in zip(*(y[:, 1:].split(7, 1) for y in (leaf, ids, mask))):
+        LOSSES["mean"](*piece).backward()
+    return leaf.grad * 100, picked(x, ids) * mask
+
+
+def twice_through_a_view(x, ids, mask):
+    view = x.float()[:, 1:]
+    losses = [LOSSES[name](view, ids[:, 1:], mask[:, 1:]) for name in ("mean", "nll")]
+    return [torch.autograd.grad(loss, x)[0] * 100 for loss in losses], picked(x, ids) * mask
+
+
+def read_after_a_checkpoint(x, ids, mask):
+    loss = checkpoint(lambda x: LOSSES["mean"](x * 2, ids, mask), x, use_reentrant=False)
+    return loss, x[mask.bool()].sin().mean()
+
+
+def made_contiguous(x, ids, mask):
+    copies = (
+        x.mT.clone(memory_format=torch.contiguous_format),
+        x.mT.to(torch.double, memory_format=torch.contiguous_format),
+    )
+    return [torch.tensor(y.stride()) for y in copies], picked(x, ids) * mask
+
+
+def by_temperature(x, ids, mask):
+    with forward_ad.dual_level():
+        temperature = forward_ad.make_dual(torch.tensor(2.0), torch.tensor(1.0))
+        loss = LOSSES["mean"](x.detach() / temperature, ids, mask)
+        return forward_ad.unpack_dual(loss).tangent * 100, picked(x, ids) * mask
+
+
 OTHERS = {
+    "a tangent": by_temperature,
+    "piece by piece": piece_by_piece,
+    "twice through a view": twice_through_a_view,
+    "a read after a checkpoint": read_after_a_checkpoint,
+    "a memory format": made_contiguous,
     "a late hook": hooked,
     "their own gradient": by_logits,
     "a custom function": lambda x, ids, mask: LOSSES["mean"](Reversed.apply(x), ids, mask),
@@ -173,6 +213,31 @@ def test_any_other_use_is_exact(name, models, inputs):
         warnings.simplefilter("ignore")
         for _ in range(2):
             assert_alike(results(models[1], inputs, OTHERS[name]), want, 1e-4)
+
+
+def frozen_head(m, x, labels):
+    with torch.no_grad():
+        return m.head(x)
+
+
+HEADS = {
+    "detached": lambda m, x, labels: m.head(x).detach(),
+    "without gradient": frozen_head,
+    "detached operands": lambda m, x, labels: F.linear(x.detach(), m.head.weight.detach()),
+    "beside their loss": lambda m, x, labels: (decoder.loss(y := m.head(x), labels), y.detach())[::-1],
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", HEADS)
+def test_logits_that_the_model_detaches_want_no_gradient(name, inputs, device):
+    padded, found = decoder.Decoder(after=HEADS[name], classes=CLASSES).to(device), []
+    for model in (padded, inductor_nt.unpad(copy.deepcopy(padded), backend="eager")):
+        logits = tree_leaves(model(**inputs))[0]
+        loss = LOSSES["mean"](logits, inputs["ids"], inputs["attention_mask"])
+        assert not logits.requires_grad and not loss.requires_grad
+        found.append([loss])
+    assert_alike(found[1], found[0], 1e-4)
 
 
 @pytest.mark.full

@@ -5,7 +5,7 @@ Where a loss in the graph reads one, the two run in chunks. Where one only leave
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..emit import chunks
+from ..emit.builder import passes_gradient, reached
 from ..emit.pieces import Piece
 from ..emit.relayout import Copier
 from ..nodes import Proxy, arguments, elements, hint, is_tuple, shape, value
@@ -33,13 +34,16 @@ class Later(NamedTuple):
     layout: int
     # The dim of the operand that has its rows and nothing else, if there is one.
     dim: int | None
+    learnt: set[Hashable]  # The keys of the inputs that a gradient can reach.
 
 
 def later(rewrite: Rewrite, node: Node, operand: Proxy, dim: int | None) -> Later:
     values = rewrite.values
     copy = Copier(values, {operand.node: values.builder.input(OPERAND, []).node})
     piece = values.builder.cut(Proxy(copy(values.rows[node].node), values.builder))
-    return Later(piece, operand, values.places[node][0].layout, dim)
+    found = reached(piece.returned, lambda x: x.all_input_nodes if passes_gradient(x) else [])
+    learnt = {x.meta["key"] for x in piece.inputs if x in found}
+    return Later(piece, operand, values.places[node][0].layout, dim, learnt)
 
 
 def row_dim(rewrite: Rewrite, node: Node) -> int | None:

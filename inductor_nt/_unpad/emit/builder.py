@@ -179,6 +179,11 @@ def _is_plain(node: Node) -> bool:
     return bool(is_known and not rule.is_random and not rule.is_pinned and is_tensor(node) and is_float(node))
 
 
+def passes_gradient(node: Node) -> bool:
+    modes = node.meta.get("context", (None, None))[1]
+    return bool(node.meta.get("has_gradient") and (not modes or modes.grad))
+
+
 def reached(roots: Iterable[Node], needs: Callable[[Node], list[Node]]) -> set[Node]:
     found: set[Node] = set()
     pending = list(roots)

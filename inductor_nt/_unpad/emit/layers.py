@@ -12,6 +12,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from .builder import passes_gradient
 from .pieces import Piece
 from .repeats import is_free
 from .replay import Replay, Values, edges_of
@@ -84,12 +85,7 @@ class Layers:
             parts.append(part := _Part(nodes, list(taken)))
             kinds.setdefault(self._structure(part, inputs), []).append(part)
             for node in nodes:
-                modes = node.meta["context"][1]
-                if (
-                    not learnt.isdisjoint(node.all_input_nodes)
-                    and node.meta["has_gradient"]
-                    and (not modes or modes.grad)
-                ):
+                if not learnt.isdisjoint(node.all_input_nodes) and passes_gradient(node):
                     learnt.add(node)
         needed = set(self.piece.returned)
         for part in reversed(parts):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..emit import chunks
-from ..emit.modes import Modes, in_checkpoint
+from ..emit.modes import Modes
 from ..nodes import aten, ops
 from . import tensor
 from .deferred import Filled, Recipe, gradients, release
@@ -32,7 +32,7 @@ def chunked(apply: Callable[..., Any], op: Op, tensors: list[Any]) -> Tensor | N
     """The result of the op, or None if it is no such op. `apply` runs any op on guarded tensors."""
     x, *others = tensors
     recipe = recipe_of(x)
-    if recipe is None or recipe.head.is_watched or in_checkpoint():
+    if recipe is None:
         return None
     if any(type(y) is not Tensor or y.requires_grad or y.device != x.device for y in others):
         return None

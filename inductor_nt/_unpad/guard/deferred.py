@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from torch import Tensor
 from ..emit import runtime
 from ..emit.runtime import Geometry
 from .form import Form, Layout
+from .gradients import SECOND_BACKWARD
 
 Compute = Callable[[Sequence[Tensor]], Tensor]
 
@@ -55,6 +57,7 @@ class Deferred(Form):
     def __init__(self, compute: Callable[[], Tensor], blank: Tensor, recipe: Recipe | None) -> None:
         self._compute: Callable[[], Tensor] | None = compute
         self.blank, self.recipe = blank, recipe
+        self.origin: Compute | None = None  # What a `Derived` in its history runs.
 
     @staticmethod
     def of_rows(
@@ -135,6 +138,26 @@ class Blank(torch.autograd.Function):
         found = gradients(ctx.compute, tensors, ctx.needs_input_grad[3:], grad)
         release(ctx)
         return None, None, None, *found
+
+
+class Derived(torch.autograd.Function):
+    """As `Blank`, for an op on blanks. Like a view, it serves any number of backward passes while its result lives."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, sizes: Sequence[int], dtype: torch.dtype, compute: Compute, *blanks: Tensor
+    ) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.held, ctx.compute, ctx.blanks = compute, weakref.ref(compute), blanks
+        return blank_of(sizes, dtype, blanks[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if (compute := ctx.compute()) is None and grad is not None:
+            raise RuntimeError(SECOND_BACKWARD)
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.held = None
+        return None, None, None, *gradients(compute, ctx.blanks, ctx.needs_input_grad[3:], grad)
 
 
 def release(ctx: Any) -> None:

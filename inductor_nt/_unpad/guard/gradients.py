@@ -13,6 +13,8 @@ from ..emit import runtime
 from . import steps
 from .form import Form, empty_like, is_alias
 
+SECOND_BACKWARD = "Trying to backward through the graph a second time. Specify retain_graph=True."
+
 
 @dataclass(eq=False)
 class _Held:
@@ -122,9 +124,7 @@ class Wrap(torch.autograd.Function):
             skipped = form.skipped()
             if grad is not None and skipped is not None and (outside := runtime.blank(grad, ~skipped)).any():
                 if cell is None:
-                    raise RuntimeError(
-                        "Trying to backward through the graph a second time. Specify retain_graph=True."
-                    )
+                    raise RuntimeError(SECOND_BACKWARD)
                 steps.read(cell)
                 rest[cell.index] = outside
         if rest and torch.is_grad_enabled():

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass as Plainly
 from torch._C import DispatchKey
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_any_only, tree_map_only
 
 from ..capture.whole import by_whole_ops
@@ -103,7 +104,7 @@ def _in_eager_code(func: Any, args: Any, kwargs: Any) -> Any:
         return _SPECIAL[func](*args, **kwargs)
     if torch._C._get_tracing_state():
         raise RuntimeError(f"inductor_nt.unpad: torch.jit.trace cannot take {_NOT_PLAIN}")
-    if func in _ON_MEMORY or torch._C._are_functorch_transforms_active():
+    if func in _ON_MEMORY or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         with temporarily_clear_interpreter_stack():
             plain_args, plain_kwargs = tree_map_only(Guarded, tensor.plain, (args, kwargs))
         return _as_given(func(*plain_args, **plain_kwargs), (*args, *kwargs.values()))

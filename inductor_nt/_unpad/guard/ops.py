@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..capture.writes import plain_form
 from ..emit.runtime import laid_out
@@ -198,7 +199,8 @@ def _cast(op: Op, tensors: list[Any]) -> Tensor:
     if target is probe:
         return x
     given: list[Any] = []
-    return _compute(Op(aten.to.dtype, (x, target.dtype, False, True), {}, given), given)
+    formats = [y for y in tree_leaves(op.arguments(tensors)) if isinstance(y, torch.memory_format)]
+    return _compute(Op(aten.to.dtype, (x, target.dtype, False, True, *formats), {}, given), given)
 
 
 def _moved(op: Op, inputs: list[Any]) -> Form:

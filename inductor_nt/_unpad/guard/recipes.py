@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ..emit import runtime
-from ..emit.modes import Modes
+from ..emit.modes import Modes, in_checkpoint
 from ..nodes import aten, ops, stride_order
 from . import tensor
-from .deferred import Blank, Deferred, Filled, Recipe, blank_of
+from .deferred import Deferred, Derived, Filled, Recipe, blank_of
 from .eager import Op, meta_of
 from .form import Form
 from .gradients import Unwrap
@@ -29,13 +29,16 @@ _COPIES = ops("to clone contiguous")
 
 
 def recipe_of(x: Any) -> Recipe | None:
-    """Only while it is worth following: the data has not been computed, and nobody can have written to it."""
+    """Only while it is worth following: the data has not been computed, and nobody can have written to it.
+
+    Nor if its gradient is watched, or in a checkpoint, whose second run might find the data computed.
+    """
     form = x.state.form if isinstance(x, Wrapper) else None
     if not (isinstance(form, Deferred) and form.is_pending and form.recipe) or x.state.memory.has_escaped:
         return None
     if x.history != (x.requires_grad, x.grad_fn) and (x.requires_grad or x.history is None):
         form.recipe.head.is_watched = True  # A custom function has come between, or it has become a leaf.
-    return form.recipe
+    return None if form.recipe.head.is_watched or in_checkpoint() else form.recipe
 
 
 def watch(x: Wrapper) -> None:
@@ -104,11 +107,14 @@ class _Deferral:
         recipes, dtype = self._way(self, given)
         found = []
         for at, (recipe, meta) in enumerate(zip(recipes if all(recipes) else (), self.results)):
-            if blanks and self.op.func is not aten.detach.default:
-                blank = Blank.apply(meta.shape, dtype, functools.partial(self._computed, inputs, at), *blanks)
+            origin = None
+            if any(x.requires_grad for x in blanks) and self.op.func is not aten.detach.default:
+                origin = functools.partial(self._computed, inputs, at)
+                blank = Derived.apply(meta.shape, dtype, origin, *blanks)
             else:
                 blank = blank_of(meta.shape, dtype, self.device)
             found.append(Deferred.of_recipe(recipe, blank, stride_order(meta)))  # type: ignore[arg-type]
+            found[-1].origin = origin
         return found
 
     def run(self, operands: Sequence[Tensor]) -> Any:
@@ -158,7 +164,9 @@ def _on_meta(op: Op, metas: list[Tensor]) -> Any:
     like = max(metas, key=Tensor.dim)
     if op.func.overloadpacket in _ALONG_CLASSES:
         return like.new_empty(like.shape)
-    is_plain = torch.Tag.pointwise in op.func.tags and not op.func.is_view
+    is_plain = (
+        torch.Tag.pointwise in op.func.tags and not op.func.is_view and op.func.overloadpacket not in _COPIES
+    )
     is_alike = all(x.shape == like.shape for x in metas if x.dim()) and len(op.func._schema.returns) == 1
     return torch.empty_like(like) if is_plain and is_alike else op(metas)
 

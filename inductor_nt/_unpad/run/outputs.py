@@ -201,7 +201,8 @@ class _GraphStep(Step):
         is_small = total * classes <= sum(x.numel() for x in weights)
         if not self._can_defer or (is_small and len(node.users) == 1):
             return form.holding(run([form.data, *weights], total))
-        tensors = self.sources[number] = [form.data, *(x.clone() for x in weights)]
+        own = zip([OPERAND, *keys], [form.data, *(x.clone() for x in weights)])
+        tensors = self.sources[number] = [x if key in later.learnt else x.detach() for key, x in own]
         head = None if later.dim is None else Head(rows, [x.detach() for x in tensors], total, give_up)
         return Deferred.of_rows(whole, tensors, value(node).dtype, head, form.layout, at)
 
