@@ -83,10 +83,13 @@ class Demand:
             own.append(new)
         for node in self.nodes:
             copy(values.rows[node].node)
+        done: set[Node] = set()  # Several picks from one node share its dense form.
         for x, reader in self._readers(self.nodes):
             is_loss = isinstance(rule_of(reader), OverClasses)
             own = (values.computed[reader] if is_loss else values.dense(x)).node
-            own.args, own.kwargs = copy.arguments(own)
+            if own not in done:
+                own.args, own.kwargs = copy.arguments(own)
+                done.add(own)
             if is_loss and (head := heads.head_of(rewrite, x)) and head[0] in self.nodes:
                 heads.chunk(rewrite, head, reader, copy, self.count.node)
         return later
