@@ -29,7 +29,7 @@ from .._unpad.guard.guarded import Guarded
 from .._unpad.nodes import Note
 from .._unpad.run.call import Call
 from .._unpad.run.region import Backend
-from . import _leaves
+from . import _leaves, _recurrences
 
 plain_types.TYPES.add(Guarded)
 
@@ -173,6 +173,23 @@ FEATURES = {
             add(classmethod(_apply)),
             "A custom function that is given a guarded tensor may write it into buffers of its own.",
         )
+    ],
+    "RNNs under unpad": [
+        Patch(
+            "torch._dynamo.variables.builder.VariableBuilder.wrap_module",
+            wrap(_recurrences.wrap_module),
+            "In an unpadded model, the mere sight of an RNN module does not end the tracing of a frame.",
+        ),
+        Patch(
+            "torch._dynamo.variables.nn_module.UnspecializedNNModuleVariable.call_function",
+            wrap(_recurrences.trace_call),
+            "The graph breaks at the call of that module instead.",
+        ),
+        Patch(
+            "torch.nn.modules.rnn.RNNBase.__call__",
+            add(_recurrences.call_module),
+            "While an unpadded model runs, a forward RNN skips the padding of a plain tensor too.",
+        ),
     ],
     "loggers under unpad": [
         Patch(

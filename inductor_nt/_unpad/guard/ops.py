@@ -19,6 +19,7 @@ from .eager import NeedsExact, Op, Traced, meta_of
 from .form import Form
 from .lengths import BY_LENGTHS
 from .recipes import deferred, recipe_of
+from .recurrences import RECURRENCES, on_rows
 from .shortcuts import shortcut
 from .steps import Step, Watched, copied
 from .tensor import Wrapper
@@ -52,6 +53,8 @@ def apply(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if packet in BY_LENGTHS and isinstance(tensors[0], Wrapper):
         args, kwargs = op.arguments(tensors)
         return BY_LENGTHS[packet](apply, func, *args, **kwargs)
+    if func in RECURRENCES and (results := on_rows(op, tensors)):
+        return results
     if packet is aten.masked_select:
         x, mask = torch.broadcast_shapes(tensors[0].shape, tensors[1].shape), tensor.plain(tensors[1])
         return apply(

@@ -15,6 +15,7 @@ from ..api import ACTIVE
 from ..emit import progress
 from ..nodes import Note
 from .answers import Answers, Later
+from .hints import Hints
 from .masks import Mark, Masks
 
 
@@ -35,6 +36,10 @@ class Memory:
     floats: dict[Any, float] = field(default_factory=dict)
     # Dynamo's reasons for breaking its graphs.
     breaks: list[str] = field(default_factory=list)
+    # The RNNs whose padded positions have been read, each as a mode and its number in a call.
+    read_recurrences: set[Any] = field(default_factory=set)
+    # The `padding_idx` of the model's first embedding.
+    padding_id: int | None = None
 
 
 class Rows(NamedTuple):
@@ -53,6 +58,9 @@ class Call:
         self.plans: list[Any] = []
         self._runs: list[tuple[Any, Any]] = []
         self.answers = Answers(masks.tensors if masks else list, self.memory.later)
+        self.hints = masks and Hints(masks, self.memory.padding_id)
+        # The multiplications of each RNN over positions, and whether it ran packed.
+        self.recurrences: list[tuple[int, bool]] = []
         self.token = Token(is_over=masks is None)
         self._marks = {id(x): (weakref.ref(x), marks) for x, marks in (masks.seeds if masks else ())}
 
@@ -86,7 +94,9 @@ class Call:
         return found[1] if found and found[0]() is x else ()
 
     def marks_or_guess(self, x: Tensor) -> Sequence[Mark]:
-        return self.marks(x) or (self.masks.guess(x) if self.masks else ())
+        return self.marks(x) or (
+            self.masks.guess(x) or self.hints.marks(x) if self.masks and self.hints else ()
+        )
 
     def mark(self, x: Tensor, marks: tuple[Mark, ...]) -> None:
         if not self.marks(x):
@@ -95,6 +105,9 @@ class Call:
     def ran(self, plan: Any, verdict: Any, choice: Any) -> None:
         self.plans.append(plan)
         self._runs.append((verdict, choice))
+        for layout in verdict.layouts.values():
+            if self.hints:
+                self.hints.add(layout.mask)
 
     def rows(self) -> Rows | None:
         """Of the largest layout."""
@@ -107,9 +120,9 @@ class Call:
 
     def packed_share(self) -> float:
         """The share of the padded model's matmul work on positions that ran packed."""
-        work = [item for plan in self.plans for item in plan.work()]
-        total = sum(count for _, count, _ in work)
-        return sum(count for _, count, is_packed in work if is_packed) / total if total else 0.0
+        work = [item[1:] for plan in self.plans for item in plan.work()] + self.recurrences
+        total = sum(count for count, _ in work)
+        return sum(count for count, is_packed in work if is_packed) / total if total else 0.0
 
     def padded_places(self) -> list[Note]:
         """The causes of padding, then each product that ran padded."""

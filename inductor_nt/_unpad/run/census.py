@@ -20,6 +20,7 @@ from ..emit.compiler import Compiled
 from ..guard.eager import Traced
 from ..nodes import Note, aten, name_of, ops
 from ..rule import rule_of
+from . import recurrences
 from .call import Call
 
 _RECURRENT = ops("mkldnn_rnn_layer _cudnn_rnn miopen_rnn _lstm_mps")
@@ -56,7 +57,16 @@ class Census(TorchDispatchMode):
                     self._add(name_of(node), rule_of(node).work())
             return forms
 
-        with patch.object(Compiled, "run", graph), patch.object(Traced, "run", op), self:
+        def recurrence(forward: Any, x: Any) -> Any:
+            with self._paused(True):
+                return forward(x)
+
+        with (
+            patch.object(Compiled, "run", graph),
+            patch.object(Traced, "run", op),
+            patch.object(recurrences, "packed", recurrence),
+            self,
+        ):
             yield self
 
     def packed_share(self, call: Call) -> float:
@@ -64,8 +74,9 @@ class Census(TorchDispatchMode):
         in_graphs = sum(
             rule_of(node).work() for plan in call.plans for node in plan.setting.analysis.graph.nodes
         )
-        total = in_graphs + self._packed + self._others.total()
-        return (packed + self._packed) / total if total else 0.0
+        eager = self._packed + sum(count for count, is_packed in call.recurrences if is_packed)
+        total = in_graphs + eager + self._others.total()
+        return (packed + eager) / total if total else 0.0
 
     def padded_places(self, call: Call) -> list[Note]:
         return call.padded_places() + [note for note, _ in self._others.most_common()]

@@ -53,6 +53,7 @@ class Masks:
         self._arguments = arguments
         # Whether the graph may hold a mask that the arguments do not give as (B, S).
         self.is_sought = False
+        self.named: dict[str, Any] = {}
 
     def tensors(self) -> list[Tensor]:
         return _tensors(self._arguments)
@@ -98,6 +99,7 @@ class Reader:
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Masks:
         named, masks = self._defaults | dict(zip(self._positional, args)) | kwargs, Masks((args, kwargs))
+        masks.named = named
         for spec in self._masks:
             given = self._given(spec, named, args, kwargs)
             mask = spec(*given[0], **given[1]) if given else None if callable(spec) else _by_name(spec, named)

@@ -15,6 +15,7 @@ from .call import Call, Memory
 from .hooks import without_repeats
 from .masks import Masks, Reader
 from .outputs import READ_AFTER_BREAK, READ_OUTSIDE
+from .recurrences import RNN_IS_READ
 from .region import Backend
 from .telling import warn_of_padding
 
@@ -24,6 +25,10 @@ _NO_MASK = "no argument is a (B, S) mask, and no attention hides keys by the inp
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+# After a break Dynamo would compile it as a frame, and count that against one limit for all models.
+torch._dynamo.eval_frame.skip_code(_call.__code__)
 
 
 class Runner:
@@ -43,7 +48,9 @@ class Runner:
         parts = owner.modules() if isinstance(owner, torch.nn.Module) else ()
         self._leaves = [part for part in parts if not part._modules]
         self._memory, self._has_used_a_mask = Memory(), False
-        self._warned = {READ_AFTER_BREAK, READ_OUTSIDE}  # The read itself tells of these.
+        tables = (part for part in self._leaves if isinstance(part, torch.nn.Embedding))
+        self._memory.padding_id = next((table.padding_idx for table in tables), None)
+        self._warned = {READ_AFTER_BREAK, READ_OUTSIDE, RNN_IS_READ}  # The read itself tells of these.
 
     @torch.compiler.disable
     def __call__(
@@ -84,7 +91,9 @@ class Runner:
         """A step of decoding packs nothing, and has nothing to pack."""
         if any(plan.unreached for plan in call.plans):
             return _UNREACHED
-        is_used = any(plan.reaches_work or plan.setting.entries for plan in call.plans)
+        is_used = bool(call.recurrences) or any(
+            plan.reaches_work or plan.setting.entries for plan in call.plans
+        )
         self._has_used_a_mask |= is_used
         if call.plans and not is_used and masks.fits():
             return _UNREACHED

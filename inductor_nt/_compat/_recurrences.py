@@ -1,0 +1,49 @@
+"""RNN modules in an unpadded model.
+
+Dynamo gives up on a frame where it so much as sees one. Here it only breaks at the call, so what follows is compiled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo.exc import unimplemented
+
+from .._unpad.run import recurrences
+from .._unpad.run.call import Call
+
+
+def call_module(module: nn.RNNBase, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or not args or Call.active() is None:
+        return super(nn.RNNBase, module).__call__(*args, **kwargs)
+    return _in_call(module, *args, **kwargs)
+
+
+torch._dynamo.eval_frame.skip_code(call_module.__code__)
+
+
+@torch.compiler.disable
+def _in_call(module: nn.RNNBase, x: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(x: Any) -> Any:
+        return super(nn.RNNBase, module).__call__(x, *args, **kwargs)
+
+    call = Call.active()
+    return recurrences.run(call, module, forward, x) if call and recurrences.is_stock(module) else forward(x)
+
+
+def wrap_module(stock: Callable[..., Any], builder: Any, value: nn.Module) -> Any:
+    if not (Call.active() and recurrences.is_stock(value)):
+        return stock(builder, value)
+    with torch._dynamo.config.patch(allow_rnn=True):  # type: ignore[attr-defined]
+        return stock(builder, value)
+
+
+def trace_call(stock: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    if recurrences.is_stock(module.value) and Call.active() and not torch._dynamo.config.allow_rnn:
+        unimplemented(
+            gb_type="Call of an RNN, GRU or LSTM", context="", explanation="It runs between graphs.", hints=[]
+        )
+    return stock(module, *args, **kwargs)
