@@ -34,6 +34,13 @@ class Source(NamedTuple):
     keep: Callable[[Any], Proxy]
 
 
+class Halo(NamedTuple):
+    """How many positions before and after its own a result reads."""
+
+    before: int
+    after: int
+
+
 class Rule:
     """As it stands, the rule of an op about which nothing is known: it may read anything.
 
@@ -92,6 +99,10 @@ class Rule:
     def overhangs(self, cut: Node) -> Iterable[tuple[Node, Dims]]:
         """An earlier node and its dims in `cut`, if that slice of the result has the same positions again."""
         return ()
+
+    def halo(self, x: Node, dim: int, windows: Collection[Node]) -> Halo:
+        """What one of `windows` reads of an earlier node, whose positions are those of the result along `dim`."""
+        return Halo(0, 0)
 
     def links(self) -> list[tuple[Node, Node, Dims]]:
         return [*self.aligned(), *(self.joint.links(self.node) if self.joint else ())]

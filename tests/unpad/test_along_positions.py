@@ -110,11 +110,66 @@ def test_convolutions_under_inductor():
 
 
 @pytest.mark.parametrize("name", cases(CAUSAL, ["cut afterwards"]))
-def test_a_causal_convolution_reads_no_padding_on_the_right(name):
+def test_a_causal_convolution_keeps_only_the_padding_before_real_positions(name):
     pair = Pair(Model(CAUSAL[name]))
-    assert run(None, "right", pair) == (1, [])
-    for side in ("left", "gaps"):
-        assert "conv1d" in run(None, side, pair).reasons[0]
+    assert run(None, "right", pair) == (1, []) and kept(pair) == [26]
+    assert run(None, "left", pair) == (1, []) and kept(pair) == [26, 34]
+    assert run(None, "gaps", pair) == (1, [])
+
+
+def kept(pair):
+    """The numbers of rows in the last call."""
+    return sorted({one.kept for verdict, _ in pair.last_call._runs for one in verdict.layouts.values()})
+
+
+def centred(m, h):
+    return h + m.conv(m.second(h).mT).mT.tanh()
+
+
+def depthwise(m, h):
+    return h + F.conv1d(m.second(h).mT, m.table[0, :D, None, :5], padding=2, groups=D).mT
+
+
+def attended(m, h, mask):
+    return h + m.merge(F.scaled_dot_product_attention(*m.heads(h), keys(mask)))
+
+
+def side_by_side(m, h, mask):
+    wide = F.conv1d(h.mT, m.conv.weight, padding="same", dilation=2)
+    return m.second((wide + m.conv(h.mT)).mT).masked_fill(mask[..., None] == 0, -1e9).amax(1)
+
+
+# With the rows of each layout under right padding. Four of the five sequences have room for a halo.
+UNMASKED = {
+    "two deep": (lambda m, h, mask: m.second(centred(m, centred(m, h))), [26, 30, 34]),
+    "side by side": (side_by_side, [26, 30, 34]),
+    "around attention": (lambda m, h, mask: centred(m, attended(m, centred(m, h), mask)), [26, 30, 34]),
+    "written-out attention": (lambda m, h, mask: centred(m, h + written_out(m, h, mask)), [26, 30]),
+}
+
+
+@pytest.mark.parametrize("name", cases(UNMASKED, ["two deep"]))
+def test_a_centred_convolution_keeps_a_halo(name):
+    rest, rows = UNMASKED[name]
+    pair = Pair(Model(rest))
+    assert run(None, "right", pair) == (1, []) and kept(pair) == rows
+    assert [run(None, side, pair) for side in SIDES[1:]] == [(1, [])] * 2
+
+
+@pytest.mark.parametrize("side", cases(SIDES, ["left"]))
+def test_only_a_depthwise_convolution_itself_runs_padded(side):
+    assert padded_products(lambda m, h, mask: m.second(depthwise(m, depthwise(m, h))), side) == {"conv1d"}
+
+
+@pytest.mark.full
+def test_a_mean_over_all_positions_still_gets_them():
+    share, reasons = run(lambda m, h, mask: centred(m, h).mean(1), "right")
+    assert share == 0 and "mean" in reasons[0]
+
+
+@pytest.mark.full
+def test_halos_under_inductor():
+    assert run(None, "gaps", Pair(Model(UNMASKED["around attention"][0]), backend="inductor")) == (1, [])
 
 
 def with_prefix(x, prefix, dim=1):

@@ -167,15 +167,19 @@ def test_inductor_with_rows_rounded_up_for_cuda_graphs(device):
 
 def test_explain_gives_the_share_and_each_place_that_stays_padded():
     def convolved(m, h, mask):
-        return m.second(m.conv(h.mT).mT)
+        return m.second(torch.conv_transpose1d(h.mT, m.conv.weight, padding=1).mT)
 
     with torch.no_grad():
         report = inductor_nt.explain(inductor_nt.unpad(Model(convolved)), *batch())
     assert report.packed_share == pytest.approx(1 / 5)
-    assert [finding.op for finding in report.stays_padded] == ["conv1d", "linear", "conv1d"]
-    assert report.stays_padded[0].source.endswith("return m.second(m.conv(h.mT).mT)")
+    assert [finding.op for finding in report.stays_padded] == [
+        "conv_transpose1d",
+        "linear",
+        "conv_transpose1d",
+    ]
+    assert report.stays_padded[0].source.endswith("m.conv.weight, padding=1).mT)")
     assert str(report).startswith(
-        "Packed: 20% of the matmul work\nRows: 55 positions, 26 real, 26 computed\nStays padded: 3\n  conv1d: conv1d brings padded"
+        "Packed: 20% of the matmul work\nRows: 55 positions, 26 real, 26 computed\nStays padded: 3\n  conv_transpose1d: conv_transpose1d brings padded"
     )
 
 

@@ -178,6 +178,7 @@ def bool_as_a_bias(m, h, mask):
 
 
 FREE_OF_PADDING = {
+    "a halo": lambda m, h, mask: m.conv(h.mT).mT,
     "mask unused": lambda m, h, mask: m.second(h),
     "sdpa": lambda m, h, mask: m.merge(F.scaled_dot_product_attention(*m.heads(h), keys(mask))),
     "written out": written_out,
@@ -252,7 +253,10 @@ LEAKS = {
     "mean": (lambda m, h, mask: h.mean(1), "mean"),
     "centring": (lambda m, h, mask: m.second(h - h.mean(1, keepdim=True)), "mean"),
     "max after a product": (lambda m, h, mask: (h + (mask[..., None] - 1)).amax(1), "amax"),
-    "convolution": (lambda m, h, mask: m.conv(h.mT).mT, "conv1d"),
+    "convolution": (
+        lambda m, h, mask: F.conv_transpose1d(h.mT, m.conv.weight, padding=1).mT,
+        "conv_transpose1d",
+    ),
     "batch norm": (lambda m, h, mask: m.norm(h.flatten(0, 1)).view_as(h), "batch_norm"),
     "cumsum from both ends": (lambda m, h, mask: h.cumsum(1) + h.flip(1).cumsum(1).flip(1), "padded"),
     "shift": (lambda m, h, mask: m.second(h + h.roll(2, 1)), "roll"),
@@ -319,9 +323,9 @@ def test_attention_runs_packed_beside_an_einsum_of_relative_positions():
 
 
 def test_only_what_comes_before_a_leak_stays_padded():
-    outcome = run(lambda m, h, mask: written_out(m, m.conv(h.mT).mT, mask), "right")
+    outcome = run(lambda m, h, mask: written_out(m, h - h.mean(1, keepdim=True), mask), "right")
     assert 0.5 < outcome.share < 1
-    assert "conv1d" in outcome.reasons[0]
+    assert "mean" in outcome.reasons[0]
 
 
 def test_a_convolution_of_masked_rows_needs_no_padded_row_before_it():

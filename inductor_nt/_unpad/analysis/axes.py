@@ -100,6 +100,11 @@ class Axes:
         moved = (_move(place, factors) for other, factors in self._links[operand] if other is node)
         return next(filter(None, moved), None)
 
+    def earlier(self, node: Node, place: Place) -> list[Seed]:
+        """The earlier nodes that are linked to this one's B and S, and where each has them."""
+        moved = ((other, _move(place, factors)) for other, factors in self._links[node] if other < node)
+        return [(other, own) for other, own in moved if own]
+
     def _carry(self, rule: Rule) -> None:
         node, carried = rule.node, list(zip(rule.operands, rule.dims or []))
         lined_up = [(x, dims) for x, _, dims in rule.joint.links(node)] if rule.joint else []

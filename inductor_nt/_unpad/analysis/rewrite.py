@@ -17,6 +17,7 @@ from .blanks import Blanks
 from .doubts import Doubt, Doubts, Extent, Leak
 from .facts import Facts
 from .graph import Analysis
+from .halos import has_halo
 
 
 class Entry(NamedTuple):
@@ -179,7 +180,9 @@ class Rewrite:
     def plans(self, node: Node) -> list[tuple[Node, Dims, bool]] | None:
         """For each operand its dims and whether it needs rows, if the node is to be packed."""
         rule, values, place = rule_of(node), self.values, self.values.place(node)
-        if not place or not (rule.is_heavy or any(self.is_packed(x, node) for x in rule.operands)):
+        if not place or not (
+            rule.is_heavy or any(self.is_packed(x, node) or self._is_wider(x, node) for x in rule.operands)
+        ):
             return None
         # Scores are in doubt at skipped keys, so no row of theirs is exact.
         if rule.is_cut and any(
@@ -207,6 +210,13 @@ class Rewrite:
         if x not in values.rows:
             return False
         return self.analysis.axes.follows(x, values.places[x][0], node) == values.place(node)
+
+    def _is_wider(self, x: Node, node: Node) -> bool:
+        """Whether it has rows with a halo, of which the node can take its own."""
+        if x not in self.values.rows or is_tuple(x) or rule_of(node).dims is None:
+            return False
+        place = self.values.places[x][0]
+        return has_halo(place) and self.analysis.axes.follows(x, place, node) is not None
 
     def _rows(self, node: Node, x: Node, dims: Dims, has_rows: bool) -> Proxy:
         if has_rows and self.is_packed(x, node):

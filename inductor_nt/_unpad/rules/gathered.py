@@ -28,7 +28,7 @@ class Window(NamedTuple):
     taps: int
     stride: int
     dilation: int
-    before: int
+    before: Any
 
     def positions(self, results: Tensor) -> Tensor:
         steps = torch.arange(self.taps, device=results.device) * self.dilation
@@ -45,20 +45,10 @@ class Gathered(Convolution):
         """If it is worth gathering along this dim."""
         if dim < 2 or self.find_dims()[0][dim] is not None:
             return None
-        taps, options = self.kernel[dim - 2], self.options
-        stride, dilation, padding = (
-            options["stride"][dim - 2],
-            options["dilation"][dim - 2],
-            options["padding"],
-        )
+        taps, stride = self.kernel[dim - 2], self.options["stride"][dim - 2]
         if not isinstance(taps, int) or not isinstance(stride, int) or taps > _MOST_COPIES * stride:
             return None
-        before = (
-            {"same": dilation * (taps - 1) // 2, "valid": 0}[padding]
-            if isinstance(padding, str)
-            else padding[dim - 2]
-        )
-        return Window(taps, stride, dilation, before)
+        return Window(taps, stride, self.options["dilation"][dim - 2], self.padding_before(dim))
 
     def gains_from(self) -> Collection[Node]:
         return [self.node]

@@ -29,7 +29,7 @@ from ..nodes import (
     shape,
     value,
 )
-from ..rule import Dims, Fact, Rule, Source, all_but, rule_for, rule_of
+from ..rule import Dims, Fact, Halo, Rule, Source, all_but, rule_for, rule_of
 from .along import Along
 from .layouts import place_along, source_at
 
@@ -76,6 +76,16 @@ class Slice(Cut):
     def aligned(self) -> Iterable[tuple[Node, Node, Dims]]:
         """A causal convolution pads both ends, and what it gives is cut back to the positions that it took."""
         return [(x, self.node, dims) for x, dims in rule_of(self.operands[0]).overhangs(self.node)]
+
+    def halo(self, x: Node, dim: int, windows: Collection[Node]) -> Halo:
+        whole, start = (
+            self.operands[0],
+            hint(arguments(self.node)["start"] or 0) if len(self.operands) == 1 else 0,
+        )
+        if x is whole or not any(own := rule_of(whole).halo(x, dim, windows)):
+            return Halo(0, 0)
+        start += hint(shape(whole)[dim]) if start < 0 else 0
+        return Halo(max(own.before - start, 0), own.after + start)
 
     def sources(self, analysis: Analysis, places: Any) -> Iterable[Source]:
         x, bounds = self.operands[0], list(arguments(self.node).values())[2:]

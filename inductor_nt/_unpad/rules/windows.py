@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..analysis.facts import Facts
-from ..nodes import arguments, elements, first, hint, is_size, op_of, ops, rank, shape
-from ..rule import Dims, Fact, Rule, rule_for, whole
+from ..nodes import Size, arguments, elements, first, hint, is_size, op_of, ops, rank, shape
+from ..rule import Dims, Fact, Halo, Rule, rule_for, whole
 from .along import KeepsPositions, same_places
 
 _PADS = ops("pad constant_pad_nd")
@@ -56,6 +56,27 @@ class Convolution(Rule):
 
     def overhangs(self, cut: Node) -> Iterable[tuple[Node, Dims]]:
         return [(self.operands[0], _same_positions(self.operands[0], cut))]
+
+    def halo(self, x: Node, dim: int, windows: Collection[Node]) -> Halo:
+        given = self.operands[0]
+        if self.node not in windows or dim < 2 or not is_size(self.options["stride"][dim - 2], 1):
+            return Halo(0, 0)
+        span, before = self.span(dim), self.padding_before(dim)
+        if x is not given and op_of(given) in _PADS:
+            before += [*arguments(given)["pad"], *(0, 0) * rank(given)][2 * (rank(given) - 1 - dim)]
+        return Halo(max(hint(before), 0), max(hint(span - before), 0))
+
+    def span(self, dim: int) -> Size:
+        """From the first tap to the last."""
+        return self.options["dilation"][dim - 2] * (self.kernel[dim - 2] - 1)
+
+    def padding_before(self, dim: int) -> Size:
+        padding = self.options["padding"]
+        return (
+            {"same": self.span(dim) // 2, "valid": 0}[padding]
+            if isinstance(padding, str)
+            else padding[dim - 2]
+        )
 
     def gains_from(self) -> Collection[Node]:
         return [self.node] if any(dim is not None for dim in self.find_dims()[0][2:]) else []

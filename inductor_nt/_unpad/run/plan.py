@@ -19,6 +19,7 @@ from ..analysis.demand import Demand
 from ..analysis.doubts import Leak
 from ..analysis.filling import Filled
 from ..analysis.graph import Analysis
+from ..analysis.halos import Halos
 from ..analysis.rewrite import Entry, Rewrite
 from ..emit import runtime
 from ..emit.builder import Builder
@@ -47,6 +48,17 @@ class Setting(NamedTuple):
     sources: Mapping[int, Source] = MappingProxyType({})
     # Whether a spare row is to stand for all skipped positions.
     is_filled: bool = False
+    # If `places` and `sources` include any.
+    halos: Halos | None = None
+
+    def with_halos(self, leaks: Sequence[Leak]) -> Setting | None:
+        """If some of these come from windows, whose padded positions could be kept instead."""
+        halos = self.halos or Halos(frozenset(), self.places, self.sources)
+        causes = [leak.cause for leak in leaks if leak.reason]
+        if self.is_filled or not (more := halos.with_more(self.analysis, causes)):
+            return None
+        places, sources = more.layouts(self.analysis)
+        return self._replace(places=places, sources=sources, halos=more)
 
 
 class Verdict(NamedTuple):
@@ -73,18 +85,20 @@ class Plan:
         self.rewrite, self.exits, self.demand = self.rewritten(())
         while found := self.rewrite.doubts.leaks:
             found = [leak for leak in found if not leak.reason] or found  # Those may account for the rest.
-            self.leaks += found
-            self.padded = self._with_remedy(found)
+            if wider := setting.with_halos(found):
+                self.setting = setting = wider
+            else:
+                self.leaks += found
+                self.padded = self._with_remedy(found)
             self.rewrite, self.exits, self.demand = self.rewritten(())
         values = self.rewrite.values
         self.is_packed = any(node.op != "placeholder" for node in values.rows)
         self.is_guarded = any(one.is_guarded for one in self.exits)
         self.reaches_work = any(rule_of(node).is_heavy for node, own in setting.places.items() if own)
-        # Later ones first, since a slice may be the only one to ask for its operand's.
-        sources = sorted(setting.sources.items(), reverse=True)
-        self._keeps = {
-            number: source.keep(self.rewrite) for number, source in sources if number in values.packings
-        }
+        # One may be the only one to ask for another, as a slice for its operand's.
+        self._keeps: dict[int, Proxy] = {}
+        while wanted := (setting.sources.keys() & values.packings.keys()) - self._keeps.keys():
+            self._keeps[max(wanted)] = setting.sources[max(wanted)].keep(self.rewrite)
         self.made = sorted(number for number in values.packings if number not in setting.fixed)
         self.requirements: dict[Node, list[Leak]] = {}
         for fails, leak in self.rewrite.doubts.requirements:
@@ -118,8 +132,11 @@ class Plan:
             requirements = list(self.requirements.values())
             leaks = [leak for number in failed for leak in requirements[number]]
             is_early = len(self._successors) < 2
-            padded = self._with_remedy(leaks) if is_early else set(self.setting.analysis.graph.nodes)
-            self._successors[failed] = Plan(self.setting, padded, self.leaks + leaks)
+            if is_early and (wider := self.setting.with_halos(leaks)):
+                self._successors[failed] = Plan(wider, self.padded, self.leaks)
+            else:
+                padded = self._with_remedy(leaks) if is_early else set(self.setting.analysis.graph.nodes)
+                self._successors[failed] = Plan(self.setting, padded, self.leaks + leaks)
         return self._successors[failed]
 
     def check(self, given: Given, masks: Sequence[Mask], answers: Answers, is_widened: bool) -> Verdict:
