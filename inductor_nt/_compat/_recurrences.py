@@ -10,13 +10,19 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo.exc import unimplemented
 
 from .._unpad.run import recurrences
 from .._unpad.run.call import Call
 
 
+@torch.compiler.assume_constant_result
+def _must_break() -> bool:
+    return Call.active() is not None and not torch._dynamo.config.allow_rnn
+
+
 def call_module(module: nn.RNNBase, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling() and _must_break():
+        torch._dynamo.graph_break(msg="an RNN runs between graphs")
     if torch.compiler.is_compiling() or not args or Call.active() is None:
         return super(nn.RNNBase, module).__call__(*args, **kwargs)
     return _in_call(module, *args, **kwargs)
@@ -39,11 +45,3 @@ def wrap_module(stock: Callable[..., Any], builder: Any, value: nn.Module) -> An
         return stock(builder, value)
     with torch._dynamo.config.patch(allow_rnn=True):  # type: ignore[attr-defined]
         return stock(builder, value)
-
-
-def trace_call(stock: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
-    if recurrences.is_stock(module.value) and Call.active() and not torch._dynamo.config.allow_rnn:
-        unimplemented(
-            gb_type="Call of an RNN, GRU or LSTM", context="", explanation="It runs between graphs.", hints=[]
-        )
-    return stock(module, *args, **kwargs)

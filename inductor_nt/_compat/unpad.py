@@ -29,7 +29,7 @@ from .._unpad.guard.guarded import Guarded
 from .._unpad.nodes import Note
 from .._unpad.run.call import Call
 from .._unpad.run.region import Backend
-from . import _leaves, _recurrences
+from . import _leaves, _recurrences, _selections
 
 plain_types.TYPES.add(Guarded)
 
@@ -74,6 +74,8 @@ def _fake_result(
     stock: Callable[..., Any], mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
     kwargs = kwargs or {}
+    if func is torch.ops.aten.nonzero.default:
+        return _selections.nonzero(mode, _is_ours, lambda: stock(mode, func, types, args, kwargs))
     return remembered(mode, lambda: stock(mode, func, types, args, kwargs), func, args, kwargs)
 
 
@@ -118,6 +120,10 @@ def _innermost(backend: Any, unwraps_ours: bool = True) -> Any:
     return getattr(backend, "compiler_fn", backend) if unwraps_ours else backend
 
 
+def _is_ours(output: Any) -> bool:
+    return isinstance(_innermost(output.compiler_fn), Backend)
+
+
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     own = function_for(cls, args) if Guarded in map(type, args) else cls
     return super(torch.autograd.function._SingleLevelFunction, own).apply(*args, **kwargs)
@@ -149,7 +155,7 @@ FEATURES = {
         Patch(
             "torch._subclasses.fake_tensor.FakeTensorMode.dispatch",
             wrap(_fake_result),
-            "While an unpadded model compiles, the shape of each distinct op's result is worked out once.",
+            "While an unpadded model compiles, the shape of each distinct op's result is worked out once, and `nonzero` in a loop breaks no graph.",
         ),
         Patch(
             "torch._dynamo.variables.builder.VariableBuilder._wrap",
@@ -160,6 +166,11 @@ FEATURES = {
             "torch._dynamo.output_graph.OutputGraph._call_user_compiler",
             wrap(_call_backend),
             "Any graph that takes a guarded tensor is rewritten to take its rows.",
+        ),
+        Patch(
+            "torch._dynamo.symbolic_convert.InstructionTranslator.run",
+            wrap(_selections.run_frame),
+            "If such a loop is no loop over experts that `unpad` can rewrite, the frame is traced again with its breaks.",
         ),
         Patch(
             "torch._dynamo.variables.tensor.TensorVariable.method_requires_grad_",
@@ -181,14 +192,9 @@ FEATURES = {
             "In an unpadded model, the mere sight of an RNN module does not end the tracing of a frame.",
         ),
         Patch(
-            "torch._dynamo.variables.nn_module.UnspecializedNNModuleVariable.call_function",
-            wrap(_recurrences.trace_call),
-            "The graph breaks at the call of that module instead.",
-        ),
-        Patch(
             "torch.nn.modules.rnn.RNNBase.__call__",
             add(_recurrences.call_module),
-            "While an unpadded model runs, a forward RNN skips the padding of a plain tensor too.",
+            "The graph breaks at its call instead, and a forward RNN skips the padding of a plain tensor too.",
         ),
     ],
     "loggers under unpad": [

@@ -65,7 +65,16 @@ ROWS = {
     "Fused": "nn.functional.scaled_dot_product_attention",
 }
 # No sample reaches these, so the tests of small models and the random graphs check them node by node.
-IN_GRAPHS_ONLY = {"Full", "Filled", "GroupedMatmul", "Recurrence", "WrittenOut", "Opaque", "ByElement"}
+IN_GRAPHS_ONLY = {
+    "Full",
+    "Filled",
+    "GroupedMatmul",
+    "Recurrence",
+    "WrittenOut",
+    "Opaque",
+    "ByElement",
+    "Selected",
+}
 # Row-wise on an NJT, and not here.
 STAY_PADDED = {
     "narrow tensor_split repeat_interleave nn.functional.one_hot": "a size depends on the data",

@@ -13,6 +13,7 @@ from ..capture import writes
 from ..capture.normalise import loosen_views, respell
 from ..nodes import Place, Unsupported, elements, hint, is_float, is_tensor, operands, rank, value
 from ..rule import Pinned, rule_of
+from . import selections
 from .axes import Axes
 
 
@@ -39,6 +40,7 @@ class Analysis:
         for node in list(graph.nodes):
             respell(node)
         graph.eliminate_dead_code(writes.has_effect)
+        selections.fold(graph)
         written, inputs = writes.remaining(graph), graph.find_nodes(op="placeholder")
         memories = [node.meta["memory"] for node in inputs if is_tensor(node)]
         if any(memories.count(node.meta["memory"]) > 1 for node in written.inputs):

@@ -67,6 +67,8 @@ def record(outer: Recorder, tracer: Tracer, source: Node, args: Sequence[Any], k
     autocast = outer.notes["modes"].autocast
     if any(writes.has_effect(x) or x.op == "get_attr" or x.meta["modes"].autocast != autocast for x in steps):
         raise Unsupported(_REFUSAL, source)
+    if any(x.target is aten.nonzero.default for x in steps):
+        raise Unsupported("a custom autograd.Function has a size that depends on the data", source)
     for node in steps:
         if op_of(node) in _RESHAPES and is_shaped_as(node, first(node)):
             node.target, node.args = aten.alias.default, node.args[:1]

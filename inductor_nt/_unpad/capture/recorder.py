@@ -10,11 +10,13 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_aggregate
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import TensorReferenceAnalysis
 
 from ..nodes import SYMBOLS, Unsupported, add_call, aten, ops
+from . import coordinates
 from .shapes import remembered
 from .whole import by_whole_ops
 
@@ -52,6 +54,8 @@ class Recorder:
             return func(*args, **kwargs)
         if self.floats and any(self._is_changing(x) for x in (*args, *kwargs.values())):
             return self._with_floats(func, args, kwargs)
+        if (picked := coordinates.record(self, func, args, kwargs)) is not None:
+            return picked
         if func is aten.lift_fresh.default:
             func = aten.lift_fresh_copy.default
         given = map_aggregate((args, kwargs), self._argument)
@@ -90,6 +94,8 @@ class Recorder:
         if isinstance(x, SYMBOLS):
             if self._is_changing(x):
                 return x.node.guard_float("", 0)
+            if free_unbacked_symbols(x):
+                raise Unsupported("a size that depends on the data is read")
             return x if x.node.expr.free_symbols else x.node.hint
         if not isinstance(x, Tensor):
             return x

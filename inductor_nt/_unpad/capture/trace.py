@@ -33,6 +33,9 @@ _SWITCHES = {"_set_grad_enabled", "_enter_autocast", "_exit_autocast"}
 _VMAP = {"lazy_load_decompositions": 0, "_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}
 # They leave no ATen op behind, and no result depends on them.
 _HARMLESS = {"_check", "_check_is_size", "_log_api_usage_once", "_backend_from_string", "_sdpa_kernel"}
+_HARMLESS |= {"_assert_scalar", "sym_constrain_range_for_size"}
+# Where the size of their result depends on the data, `coordinates` records them.
+_SELECT = {"nonzero", "argwhere", "where", "getitem", "__getitem__"}
 # They return nothing, and their effect is traced.
 _STATEMENTS = {"setitem", "__setitem__", "_assert_async"}
 # Tracing through any other function could lose something that it hides, such as a gradient of its own.
@@ -191,7 +194,13 @@ def _check_plain(node: Node) -> None:
         or not (has_result or name in _STATEMENTS or node.target is operator.getitem)
     ):
         raise Unsupported(f"{name} cannot be traced to plain ops", node)
-    if any(
-        free_unbacked_symbols(result) for result in results if isinstance(result, (torch.Tensor, *SYMBOLS))
-    ):
+    given = (symbol for x in node.all_input_nodes for symbol in _unknown_sizes(x))
+    if name not in _SELECT and _unknown_sizes(node).difference(given):
         raise Unsupported(f"{name} gives a number or a size that depends on the data", node)
+
+
+def _unknown_sizes(node: Node) -> set[Any]:
+    results = (
+        x for x in tree_leaves(node.meta.get("example_value")) if isinstance(x, (torch.Tensor, *SYMBOLS))
+    )
+    return {symbol for x in results for symbol in free_unbacked_symbols(x)}

@@ -1,4 +1,4 @@
-"""Runs a custom ``autograd.Function`` that `capture/functions.py` has written down as ATen ops.
+"""Runs a custom ``autograd.Function``, or a turn of a loop over experts, that has been written down as ATen ops.
 
 The program is made of literals, so that equal layers compare equal and a back end's cache key holds it.
 """
@@ -27,6 +27,11 @@ def custom_function(
 ) -> Tensor:
     """The values `given` are named %0, %1 and so on, and `gradients` names the gradient of each."""
     return _Function.apply((forward, result, backward, gradients), *given)
+
+
+def selected(steps: Sequence[Step], *given: Any) -> Tensor:
+    """The result of the last step."""
+    return _run(steps, {f"%{number}": x for number, x in enumerate(given)})[steps[-1][0]]
 
 
 def _is_name(x: Any) -> bool:

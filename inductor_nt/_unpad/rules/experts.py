@@ -2,12 +2,14 @@
 
 Each op in between mixes tokens, but as a whole it treats every token on its own. So it runs on the rows as it is.
 Anything else that reads the order or the counts, as routing with a capacity does, leaves all of it padded.
+
+The other way to write them is a loop, each turn of which `analysis/selections.py` has made one node.
 """
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..analysis.rewrite import Rewrite
+from ..emit.custom import selected
 from ..nodes import arguments, aten, constant, elements, first, hint, is_size, is_tuple, op_of, rank, shape
 from ..rule import Dims, Rule, rule_for, rule_of
 from .along import Along
@@ -190,3 +193,27 @@ class GroupedMatmul(Rule):
 
     def work(self) -> int:
         return elements(self.node) * hint(shape(self.operands[0])[-1])
+
+
+@rule_for(selected)
+class Selected(Rule):
+    is_heavy = is_costly = True
+
+    def find_dims(self) -> list[Dims]:
+        return self.node.meta["body"].dims
+
+    def needs_exact(self) -> Collection[Node]:
+        return self.operands
+
+    def work(self) -> int:
+        """As if the turns of the loop, each of which puts into the result of the last, had equal shares of the flags."""
+        start, turns = self.node, 1
+        while first(start).target is selected:
+            start = first(start)
+        while later := [x for x in start.users if x.target is selected and first(x) is start]:
+            start, turns = later[0], turns + 1
+        return self.node.meta["body"].work // turns
+
+    @property
+    def is_random(self) -> bool:
+        return self.node.meta["body"].is_random

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import detect_fake_mode
 from torch.fx import GraphModule, Node
 
@@ -54,6 +55,10 @@ class Backend:
             note = Note("graph", error.stack_trace, str(error))
         except Exception as error:
             note = _failure(error)
+        if hasattr(InstructionTranslator.current_tx().output, "has_selections"):
+            raise Unsupported(
+                note.reason
+            )  # Dynamo then traces the frame again, and breaks the graph at them.
         fake = detect_fake_mode().from_tensor  # type: ignore[union-attr]
         compiled = self.compiler.backend(
             captured, [fake(x) if type(x) is Guarded else x for x in example_inputs]
