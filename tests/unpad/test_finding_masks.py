@@ -84,3 +84,14 @@ def test_the_encoder_under_generate():
     want = model.generate(**inputs, max_new_tokens=3, num_beams=2)
     inductor_nt.unpad(model, backend=backend)
     assert torch.equal(model.generate(**inputs, max_new_tokens=3, num_beams=2), want) and backend.is_seen
+
+
+@pytest.mark.full
+def test_a_model_of_which_nothing_is_compiled_says_so():
+    def forward(x, attention_mask):
+        for _ in range(2):
+            x = F.linear(x, torch.eye(D)) if x.any() else x
+        return x
+
+    with pytest.warns(UserWarning, match="Dynamo broke the graph"):
+        inductor_nt.unpad(forward, backend="eager")(torch.randn(5, 11, D), make_mask("right"))

@@ -99,6 +99,34 @@ def test_a_state_that_is_read_after_the_step():
 
 
 @full
+def test_a_state_that_is_carried_from_step_to_step():
+    first, rnn, mask = nn.Linear(D, D), nn.GRU(D, 6, batch_first=True), make_mask("right")
+
+    def forward(x, attention_mask, state):
+        return rnn(first(x), state)[1]
+
+    ours, got, want = inductor_nt.unpad(forward, backend="eager"), None, None
+    with pytest.warns(UserWarning, match="an RNN's last state"):
+        for _ in range(3):
+            x = torch.randn(5, 11, D)
+            got, want = ours(x, mask, got).detach(), forward(x, mask, want).detach()
+            nn.init.normal_(first.weight)
+    torch.testing.assert_close(got, want)
+
+
+@full
+def test_a_decoder_that_starts_from_a_guarded_state():
+    class Two(Recurrent):
+        def forward(self, x, attention_mask):
+            return self.head(self.rnn(self.first(x), self.rnn(x)[1])[0])
+
+    pair = Pair(Two(nn.GRU(D, 6, batch_first=True), nn.Linear(D, D)))
+    run(pair)
+    share, reasons = run(pair)
+    assert 0.5 < share < 1 and reasons == ["an RNN's last state or its result at padded positions is read"]
+
+
+@full
 def test_real_positions_keep_their_dropout_when_the_others_are_read():
     rnn, mask = nn.LSTM(D, 6, 2, batch_first=True, dropout=0.5), make_mask("right")
     out = inductor_nt.unpad(lambda x, attention_mask: rnn(x)[0], backend="eager")(torch.randn(5, 11, D), mask)

@@ -104,7 +104,7 @@ class Tagger(nn.Module):
 
 def test_a_bilstm_crf_on_an_encoder():
     share, reasons = Pair(Tagger()).check((), zoo.batch("right"), lambda total: total)
-    assert share > 0.98 and not [reason for reason in reasons if "read" in reason], reasons
+    assert (share, reasons) == (1, [])
 
 
 def test_multiple_choice():

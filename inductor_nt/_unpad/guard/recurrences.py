@@ -1,7 +1,7 @@
 """A forward RNN on guarded rows. Under right padding no real position reads a padded one.
 
 Sequences are sorted by length, and time is cut into a few stretches, each of which runs the op on those that have not
-ended. Torch's kernels for a ``PackedSequence`` would compute less still, but on the CPU they are slower than padding.
+ended. Torch's kernels for a ``PackedSequence`` would compute less still, but on the CPU they train slower than padding.
 """
 
 from __future__ import annotations
@@ -55,18 +55,19 @@ def packed_lengths(x: Wrapper, is_batch_first: bool) -> Tensor | None:
 
 def on_rows(op: Op, tensors: list[Any]) -> Sequence[Any] | None:
     """The op's results, or None if it reads skipped positions. Each last state is guarded where a sequence is short."""
-    (x, first, *rest), _ = op.arguments(tensors)
-    options = Options(*rest)
-    if options.is_bidirectional or any(isinstance(one, Wrapper) for one in tensors[1:]):
+    x, options = tensors[0], Options(*op.arguments(tensors)[0][2:])
+    if options.is_bidirectional or not isinstance(x, Wrapper):
         return None
     if (lengths := packed_lengths(x, options.is_batch_first)) is None or x.state.form.is_exact():
         return None
+    tensors = [x, *map(tensor.plain, tensors[1:])]
+    (_, first, *rest), _ = op.arguments(tensors)
     form, batch = tensor.unwrap(x), 0 if options.is_batch_first else 1
     layout: Any = form.layout
 
     def run(steps: Tensor, states: Sequence[Tensor]) -> Sequence[Tensor]:
         given = states[0] if isinstance(first, Tensor) else list(states)
-        return op.func(steps, given, *options._replace(is_batch_first=False))
+        return op.func(steps, given, *Options(*rest)._replace(is_batch_first=False))
 
     states = [first] if isinstance(first, Tensor) else first
     rows, last = _in_stretches(run, form.data.flatten(0, 1), lengths, states, len(layout.slots))

@@ -58,7 +58,7 @@ class Call:
         self.plans: list[Any] = []
         self._runs: list[tuple[Any, Any]] = []
         self.answers = Answers(masks.tensors if masks else list, self.memory.later)
-        self.hints = masks and Hints(masks, self.memory.padding_id)
+        self.hints = Hints(masks, self.memory.padding_id) if masks else None
         # The multiplications of each RNN over positions, and whether it ran packed.
         self.recurrences: list[tuple[int, bool]] = []
         self.token = Token(is_over=masks is None)

@@ -28,8 +28,8 @@ class Hints:
         self._shown.insert(0, mask)
 
     def add_lengths(self, lengths: Tensor) -> None:
-        """The model may pad such sequences to the longest, or to the width of an argument."""
-        for width in {int(lengths.max()), *self._widths(len(lengths))}:
+        """The model may pad such sequences to the longest, or to the width of its first argument."""
+        for width in {int(lengths.max()), *dict(self._widths(len(lengths)))}:
             self.add(Mask(torch.arange(width, device=lengths.device) < lengths[:, None]))
 
     def marks(self, x: Tensor) -> tuple[Mark, ...]:
@@ -68,17 +68,17 @@ class Hints:
                 found.append((x != 0) ^ is_inverted)
         for name, x in self._arguments(1):
             if re.search(r"(\b|_)len(gth)?s?(\b|_)", name) and x.dtype in _INTEGERS:
-                for width, device in self._widths(len(x)).items():
+                for width, device in self._widths(len(x)):
                     found.append(torch.arange(width, device=device) < x.to(device)[:, None])
         ids = [x for _, x in self._arguments(2) if x.dtype in _INTEGERS and self._padding_id is not None]
-        return [Mask(x.contiguous()) for x in (*found, *(x != self._padding_id for x in ids[:1]))]
+        return [Mask(x.contiguous()) for x in found + [x.ne(self._padding_id or 0) for x in ids]]
 
-    def _widths(self, count: int) -> dict[int, torch.device]:
-        """The S of each argument that has this B."""
-        fitting = (
+    def _widths(self, count: int) -> list[tuple[int, torch.device]]:
+        """The S of the first argument that has this B, if any does."""
+        fitting = [
             x for x in self._masks.tensors() if not x.is_nested and x.dim() > 1 and count in x.shape[:2]
-        )
-        return {x.shape[int(x.shape[0] == count)]: x.device for x in fitting}
+        ]
+        return [(x.shape[int(x.shape[0] == count)], x.device) for x in fitting[:1]]
 
     def _arguments(self, dims: int) -> Iterator[tuple[str, Tensor]]:
         """Only a call that names no mask is searched."""

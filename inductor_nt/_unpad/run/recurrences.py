@@ -20,9 +20,10 @@ from ..guard import tensor
 from ..guard.form import Form, Layout, Mask
 from ..guard.guarded import Guarded
 from ..guard.recurrences import Recurrence, geometry, lengths_of, packed_lengths
-from ..guard.steps import Step, Watched, copied
+from ..guard.steps import Cell, Step, Watched, copied, history
 from ..nodes import Note, stride_order
 from .call import Call
+from .masks import map_tensors
 from .telling import warn_of_padding
 
 RNN_IS_READ = "an RNN's last state or its result at padded positions is read"
@@ -65,6 +66,26 @@ def run(call: Call, module: nn.RNNBase, forward: Callable[[Any], Any], x: Any) -
     return results
 
 
+def settle_states(call: Call, result: Any) -> None:
+    """A last state that the model returns in training may be read after the step, when earlier layers have changed."""
+
+    def settle(x: Tensor) -> None:
+        if (
+            type(x) is Guarded
+            and x.state.form.layout is None
+            and any(map(_can_go_stale, history(x.state.cell)))
+        ):
+            tensor.settle(x)
+
+    if call.recurrences and torch.is_grad_enabled():
+        map_tensors(settle, result)
+
+
+def _can_go_stale(cell: Cell) -> bool:
+    is_state = isinstance(cell.step, Recurrence) and cell.index > 0
+    return is_state and not all(isinstance(one.step, (Recurrence, _Rows)) for one in history(cell))
+
+
 def packed(forward: Callable[[Any], Any], x: Any) -> Any:
     """`explain` counts no work in here."""
     return forward(x)
@@ -77,7 +98,7 @@ def _lengths(x: PackedSequence) -> Tensor:
 
 
 def _mask(call: Call, x: Tensor, batch: int) -> Mask | None:
-    return call.hints and (call.hints.mask_of(x, batch) or call.hints.last_resort(x, batch))
+    return call.hints.mask_of(x, batch) or call.hints.last_resort(x, batch) if call.hints else None
 
 
 def _obstacle(module: nn.RNNBase, keep: Tensor, was_read: bool) -> str | None:

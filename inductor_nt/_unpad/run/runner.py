@@ -15,7 +15,7 @@ from .call import Call, Memory
 from .hooks import without_repeats
 from .masks import Masks, Reader
 from .outputs import READ_AFTER_BREAK, READ_OUTSIDE
-from .recurrences import RNN_IS_READ
+from .recurrences import RNN_IS_READ, settle_states
 from .region import Backend
 from .telling import warn_of_padding
 
@@ -83,6 +83,7 @@ class Runner:
         if self._padding != "exact":
             call.token.is_quiet = True
             tensor.release_all(guarded, are_computed=self._padding == "computed")
+        settle_states(call, result)
         if not call.notes and (reason := self._why_nothing_is_packed(call, masks)):
             call.notes.append(Note("mask", None, reason))
         return result, call
@@ -95,6 +96,6 @@ class Runner:
             plan.reaches_work or plan.setting.entries for plan in call.plans
         )
         self._has_used_a_mask |= is_used
-        if call.plans and not is_used and masks.fits():
+        if (call.plans or self._memory.breaks) and not is_used and masks.fits():
             return _UNREACHED
         return None if masks.masks or self._has_used_a_mask else _NO_MASK
