@@ -20,6 +20,7 @@ from transformers.models.auto import modeling_auto
 
 import inductor_nt
 from inductor_nt._unpad.api import unpadded_in
+from inductor_nt._unpad.run.census import Census
 
 from . import media, zoo
 from .oracle import Pair, assert_alike, cases
@@ -60,9 +61,11 @@ DEPTHS = "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_l
 # A scan fills 11 positions up to a whole chunk. At a width of 32 that would be most of the work, and not a few percent.
 CHUNKED = "linear_key_head_dim mamba_d_ssm mamba_num_heads"
 # They break the graph in loops over their data. Dynamo alone takes most of a minute for one layer of the last.
-SHALLOW: tuple[str, ...] = "jetmoe", "longformer", "xmod", "switch_transformers"
+SHALLOW: tuple[str, ...] = "jetmoe", "longformer", "switch_transformers"
 # With four layers, the padded model's own two forms of attention round further apart than the tolerance.
 SHALLOW += ("gemma4_unified_text",)
+# Their experts run between graphs, where only `explain` counts work.
+EAGER = "jetmoe", "nllb-moe", "switch_transformers"
 
 OWN = {
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 4},
@@ -135,6 +138,10 @@ def test_results_and_share(name):
     for side in ("right", "left"):
         inputs = inputs_for(name, side)
         outcomes.append(pair.check((), inputs, zoo.real(inputs["attention_mask"])))
+        if name in EAGER and side == "right":
+            with Census().taken() as census:
+                call = pair.observe((), inputs)[1]
+            outcomes[0] = outcomes[0]._replace(share=census.packed_share(call))
     compare("architectures", name, outcomes)
 
 

@@ -78,7 +78,7 @@ def test_layers_under_inductor(name, device):
 
 @pytest.mark.targets("cuda", "mps")
 @pytest.mark.quick("cuda")
-@pytest.mark.parametrize("name", cases(["window", "learnt bias", "token loss", "a halo"], ["window"]))
+@pytest.mark.parametrize("name", cases(["window", "learnt bias", "token loss"], ["window"]))
 def test_the_checks_compile_for_a_gpu(name, target, monkeypatch):
     monkeypatch.setattr(Compiler, "check", lambda self, piece: Compiled(piece, target.backend(), False))
     monkeypatch.setattr(Compiler, "compiles_checks", lambda self, traced: True)

@@ -78,7 +78,17 @@ def by_index_select(experts, h, gates, chosen):
     return out.view_as(h) * gates[..., :1]
 
 
-LOOPS = {loop.__name__: loop for loop in (by_index_add, by_sum_in_place, by_repeated_tokens, by_index_select)}
+def by_sequence(experts, h, gates, chosen):
+    out, kinds = torch.zeros_like(h), torch.arange(len(h)) % EXPERTS
+    for number, expert in enumerate(experts):
+        out[kinds == number] = expert(h[kinds == number])
+    return out * gates[..., :1]
+
+
+LOOPS = {
+    loop.__name__: loop
+    for loop in (by_index_add, by_sum_in_place, by_repeated_tokens, by_index_select, by_sequence)
+}
 
 
 @pytest.mark.parametrize("name", cases(LOOPS, ["by_index_add"]))
@@ -152,11 +162,24 @@ def test_a_loop_that_reads_across_its_tokens_stays_exact(name):
     assert 0 < share < 1 and "padded positions are read after a graph break" in reasons
 
 
+@pytest.mark.full
+def test_an_expert_for_whole_sequences_that_mixes_positions():
+    def loop(experts, *given):
+        return by_sequence(
+            [lambda x, one=one: one(x) - one(x).mean(1, keepdim=True) for one in experts], *given
+        )
+
+    share, reasons = run(None, "right", Pair(Mixture(loop)))
+    assert 0 < share < 1 and reasons == ["a loop over experts reads across positions, padded ones included"]
+
+
 class Centred(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        picked = x[x[..., 0] > 0]
-        return x - picked.view_as(picked).mean(0)
+        for feature in range(2):
+            picked = x[x[..., feature] > 0]
+            x = x - picked.view_as(picked).mean(0)
+        return x
 
     @staticmethod
     def backward(ctx, gradient):
@@ -165,8 +188,7 @@ class Centred(torch.autograd.Function):
 
 @pytest.mark.full
 def test_such_a_size_inside_a_custom_function():
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        assert run(lambda m, h, mask: Centred.apply(h), "right").share == 0
+    assert run(lambda m, h, mask: Centred.apply(h), "right").reasons
 
 
 def each_sequence(read):

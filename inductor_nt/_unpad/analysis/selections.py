@@ -16,6 +16,7 @@ from torch.fx.node import map_aggregate
 
 from ..capture import writes
 from ..capture.coordinates import COUNT, depends_on_count
+from ..capture.normalise import insert
 from ..emit.custom import Step, selected
 from ..nodes import (
     SYMBOLS,
@@ -134,9 +135,62 @@ class _Selection:
         has_one_mode = all(x.meta["modes"] == put.meta["modes"] for x in self.inner)
         if not (work and is_own and has_one_mode) or any(map(writes.written, self._between())):
             raise _refusal(put)
-        put.target, put.args, put.kwargs = selected, ((*steps, *self.inner.values(), last), *self.given), {}
-        put.meta["body"] = Body(self.dims, work, any(rule.is_random for rule in rules))
+        program, body = (
+            (*steps, *self.inner.values(), last),
+            Body(self.dims, work, any(x.is_random for x in rules)),
+        )
+        if self._picks_sequences():
+            self._replace_by_position(program, body)
+        else:
+            put.target, put.args, put.kwargs = selected, (program, *self.given), {}
+            put.meta["body"] = body
         put.meta.pop("rule", None)
+
+    def _picks_sequences(self) -> bool:
+        """Whether there is a flag for each entry of dim 0, and all ops keep those of dim 1 apart too."""
+        put, sizes = self.put, shape(self.put)
+
+        def has_both(x: Node) -> bool:
+            return rank(x) == rank(put) and same_size(shape(x)[1], sizes[1])
+
+        def carries(node: Node) -> bool:
+            rule = rule_of(node)
+            if op_of(node) in _PICKS and not _is_picked(first(node)):
+                return list(_indices(node)) == [0] and has_both(first(node))
+            return (
+                has_both(node)
+                and rule.dims is not None
+                and rule.runs_on_rows(1)
+                and all(
+                    has_both(x) and dims[:2] == (0, 1) if _is_picked(x) else 1 not in dims
+                    for x, dims in zip(rule.operands, rule.dims)
+                )
+            )
+
+        is_simple = rank(self.mask) == 1 and rank(put) > 2 and list(_indices(put)) == [0]
+        return is_simple and all(map(is_tensor, self.given)) and all(map(carries, self.inner))
+
+    def _replace_by_position(self, program: tuple[Step, ...], body: Body) -> None:
+        """Each position becomes a sequence of its own, with its sequence's flag."""
+        put, (batch, width, *_) = self.put, shape(self.put)
+
+        def flat(x: Node, dims: Dims) -> Node:
+            if dims[:1] != (0,):
+                return x
+            if x.meta.get("is_by_position"):  # The result of the turn before.
+                return first(x)
+            if x is self.mask:
+                x = insert(
+                    put, aten.expand.default, insert(put, aten.unsqueeze.default, x, 1), [batch, width]
+                )
+                return insert(put, aten.reshape.default, x, [batch * width])
+            return insert(put, aten.reshape.default, x, [batch * width, 1, *shape(x)[2:]])
+
+        given = list(map(flat, self.given, self.dims))
+        new = insert(put, aten.clone.default, given[0])
+        new.target, new.args, new.meta["body"] = selected, (program, *given), body
+        put.target, put.args, put.kwargs = aten.reshape.default, (new, list(shape(put))), {}
+        put.meta["is_by_position"] = True
 
     def _between(self) -> Iterator[Node]:
         """Their operands are now read at the put, so no write may come before it."""

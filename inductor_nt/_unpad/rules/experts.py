@@ -20,7 +20,7 @@ from ..analysis.rewrite import Rewrite
 from ..emit.custom import selected
 from ..nodes import arguments, aten, constant, elements, first, hint, is_size, is_tuple, op_of, rank, shape
 from ..rule import Dims, Rule, rule_for, rule_of
-from .along import Along
+from .along import Along, same_places
 from .moves import counts_up
 
 
@@ -202,8 +202,17 @@ class Selected(Rule):
     def find_dims(self) -> list[Dims]:
         return self.node.meta["body"].dims
 
+    def aligned(self) -> Iterable[tuple[Node, Node, Dims]]:
+        picked = (
+            x for x, dims in zip(self.operands, self.find_dims()) if any(dim is not None for dim in dims)
+        )
+        return [link for x in picked for link in same_places(x, self.node) if link[2][:1] == (0,)]
+
     def needs_exact(self) -> Collection[Node]:
         return self.operands
+
+    def complaint(self) -> str:
+        return "a loop over experts reads across positions, padded ones included"
 
     def work(self) -> int:
         """As if the turns of the loop, each of which puts into the result of the last, had equal shares of the flags."""

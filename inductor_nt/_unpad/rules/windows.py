@@ -111,6 +111,10 @@ class Transposed(Rule):
         x, weight = self.operands[:2]
         return [(0, *whole(x)[1:]), *map(whole, self.operands[1:])] if rank(x) == rank(weight) else None
 
+    def aligned(self) -> Iterable[tuple[Node, Node, Dims]]:
+        x = self.operands[0]
+        return [(x, self.node, _same_positions(x, self.node))] if self.dims else []
+
     def work(self) -> int:
         return elements(self.operands[0]) * math.prod(map(hint, shape(self.operands[1])[1:]))
 
