@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo.exc import unimplemented
 
 from .._unpad.run import recurrences
 from .._unpad.run.call import Call
@@ -38,6 +39,12 @@ def _in_call(module: nn.RNNBase, x: Any, *args: Any, **kwargs: Any) -> Any:
 
     call = Call.active()
     return recurrences.run(call, module, forward, x) if call and recurrences.is_stock(module) else forward(x)
+
+
+def break_graph(*args: Any, **kwargs: Any) -> Any:
+    """At ``pad_packed_sequence``, which follows an RNN. Torch 2.11 would try it on fake tensors, and raise."""
+    explanation = "The size of its result depends on the data."
+    unimplemented(gb_type="pad_packed_sequence", context="", explanation=explanation, hints=[])
 
 
 def wrap_module(stock: Callable[..., Any], builder: Any, value: nn.Module) -> Any:

@@ -92,6 +92,8 @@ def _wrap_value(stock: Callable[..., Any], builder: Any, value: Any) -> Any:
         return LambdaVariable(
             lambda mask, hint, size: ConstantVariable.create(hint.as_python_constant() is True)
         )
+    if value is torch._pad_packed_sequence:
+        return LambdaVariable(_recurrences.break_graph)
     if type(value) is float:
         first = call.memory.floats.setdefault((builder.tx.output.root_tx.f_code, builder.name), value)
         with torch._dynamo.config.patch(specialize_float=value == first):  # type: ignore[attr-defined]

@@ -64,8 +64,8 @@ CHUNKED = "linear_key_head_dim mamba_d_ssm mamba_num_heads"
 SHALLOW: tuple[str, ...] = "jetmoe", "longformer", "switch_transformers"
 # With four layers, the padded model's own two forms of attention round further apart than the tolerance.
 SHALLOW += ("gemma4_unified_text",)
-# Their experts run between graphs, where only `explain` counts work.
-EAGER = "jetmoe", "nllb-moe", "switch_transformers"
+# Most of their work runs between graphs, where only `explain` counts work.
+EAGER = "jetmoe", "longformer", "nllb-moe", "switch_transformers"
 
 OWN = {
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 4},

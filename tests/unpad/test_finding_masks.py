@@ -95,3 +95,15 @@ def test_a_model_of_which_nothing_is_compiled_says_so():
 
     with pytest.warns(UserWarning, match="Dynamo broke the graph"):
         inductor_nt.unpad(forward, backend="eager")(torch.randn(5, 11, D), make_mask("right"))
+
+
+def test_what_follows_eager_code_is_packed_and_that_code_is_reported():
+    eager = torch.compiler.disable(lambda x: x @ torch.eye(D))
+
+    class Eager(Model):
+        def forward(self, x, attention_mask):
+            return self.second(eager(x))
+
+    mask = make_mask("gaps")
+    outcome = Pair(Eager(None)).check((torch.randn(*mask.shape, D), mask), {}, lambda y: y[mask.bool()])
+    assert outcome == (1, ["code that Dynamo did not compile works on padded tensors"])

@@ -23,6 +23,8 @@ class Hints:
         self._masks, self._padding_id = masks, padding_id
         # Those that the call has shown so far, the latest first.
         self._shown: list[Mask] = []
+        # Whether a graph has taken padded features that eager code made.
+        self.has_met_eager_work = False
 
     def add(self, mask: Mask) -> None:
         self._shown.insert(0, mask)
@@ -34,10 +36,12 @@ class Hints:
 
     def marks(self, x: Tensor) -> tuple[Mark, ...]:
         """An argument beside a named mask has had its chance, in `Masks.guess`."""
-        if not self._masks.is_sought and (x.dim() < 3 or any(x is own for own in self._masks.tensors())):
+        is_made = x.dim() > 2 and not any(x is own for own in self._masks.tensors())
+        if not (is_made or self._masks.is_sought):
             return ()
         for batch in (0, 1) if x.dim() > 1 else ():
             if mask := self.mask_of(x, batch):
+                self.has_met_eager_work |= is_made and x.is_floating_point()
                 return (Mark(mask, None if x.shape[batch] == 1 else batch, 1 - batch),)
         return ()
 

@@ -20,6 +20,7 @@ from .region import Backend
 from .telling import warn_of_padding
 
 _UNREACHED = "no compiled op shows which tensor and dims the mask describes"
+_EAGER = "code that Dynamo did not compile works on padded tensors"
 _NO_MASK = "no argument is a (B, S) mask, and no attention hides keys by the inputs"
 
 
@@ -86,6 +87,8 @@ class Runner:
         settle_states(call, result)
         if not call.notes and (reason := self._why_nothing_is_packed(call, masks)):
             call.notes.append(Note("mask", None, reason))
+        if not (call.notes or call.recurrences) and call.hints and call.hints.has_met_eager_work:
+            call.notes.append(Note("graph", None, _EAGER))
         return result, call
 
     def _why_nothing_is_packed(self, call: Call, masks: Masks) -> str | None:
