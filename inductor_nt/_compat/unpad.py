@@ -29,7 +29,7 @@ from .._unpad.guard.guarded import Guarded
 from .._unpad.nodes import Note
 from .._unpad.run.call import Call
 from .._unpad.run.region import Backend
-from . import _leaves
+from . import _leaves, _recurrences, _selections
 
 plain_types.TYPES.add(Guarded)
 
@@ -74,6 +74,8 @@ def _fake_result(
     stock: Callable[..., Any], mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
     kwargs = kwargs or {}
+    if func is torch.ops.aten.nonzero.default:
+        return _selections.nonzero(mode, _is_ours, lambda: stock(mode, func, types, args, kwargs))
     return remembered(mode, lambda: stock(mode, func, types, args, kwargs), func, args, kwargs)
 
 
@@ -90,6 +92,8 @@ def _wrap_value(stock: Callable[..., Any], builder: Any, value: Any) -> Any:
         return LambdaVariable(
             lambda mask, hint, size: ConstantVariable.create(hint.as_python_constant() is True)
         )
+    if value is torch._pad_packed_sequence:
+        return LambdaVariable(_recurrences.break_graph)
     if type(value) is float:
         first = call.memory.floats.setdefault((builder.tx.output.root_tx.f_code, builder.name), value)
         with torch._dynamo.config.patch(specialize_float=value == first):  # type: ignore[attr-defined]
@@ -125,6 +129,10 @@ def _innermost(backend: Any, unwraps_ours: bool = True) -> Any:
     return getattr(backend, "compiler_fn", backend) if unwraps_ours else backend
 
 
+def _is_ours(output: Any) -> bool:
+    return isinstance(_innermost(output.compiler_fn), Backend)
+
+
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     own = function_for(cls, args) if Guarded in map(type, args) else cls
     return super(torch.autograd.function._SingleLevelFunction, own).apply(*args, **kwargs)
@@ -156,7 +164,7 @@ FEATURES = {
         Patch(
             "torch._subclasses.fake_tensor.FakeTensorMode.dispatch",
             wrap(_fake_result),
-            "While an unpadded model compiles, the shape of each distinct op's result is worked out once.",
+            "While an unpadded model compiles, the shape of each distinct op's result is worked out once, and `nonzero` in a loop breaks no graph.",
         ),
         Patch(
             "torch._dynamo.variables.builder.VariableBuilder._wrap",
@@ -167,6 +175,11 @@ FEATURES = {
             "torch._dynamo.output_graph.OutputGraph._call_user_compiler",
             wrap(_call_backend),
             "Any graph that takes a guarded tensor is rewritten to take its rows.",
+        ),
+        Patch(
+            "torch._dynamo.symbolic_convert.InstructionTranslator.run",
+            wrap(_selections.run_frame),
+            "If such a loop is no loop over experts that `unpad` can rewrite, the frame is traced again with its breaks.",
         ),
         Patch(
             "torch._dynamo.variables.tensor.TensorVariable.method_requires_grad_",
@@ -188,6 +201,18 @@ FEATURES = {
             add(classmethod(_apply)),
             "A custom function that is given a guarded tensor may write it into buffers of its own.",
         )
+    ],
+    "RNNs under unpad": [
+        Patch(
+            "torch._dynamo.variables.builder.VariableBuilder.wrap_module",
+            wrap(_recurrences.wrap_module),
+            "In an unpadded model, the mere sight of an RNN module does not end the tracing of a frame.",
+        ),
+        Patch(
+            "torch.nn.modules.rnn.RNNBase.__call__",
+            add(_recurrences.call_module),
+            "The graph breaks at its call instead, and a forward RNN skips the padding of a plain tensor too.",
+        ),
     ],
     "loggers under unpad": [
         Patch(

@@ -84,3 +84,26 @@ def test_the_encoder_under_generate():
     want = model.generate(**inputs, max_new_tokens=3, num_beams=2)
     inductor_nt.unpad(model, backend=backend)
     assert torch.equal(model.generate(**inputs, max_new_tokens=3, num_beams=2), want) and backend.is_seen
+
+
+@pytest.mark.full
+def test_a_model_of_which_nothing_is_compiled_says_so():
+    def forward(x, attention_mask):
+        for _ in range(2):
+            x = F.linear(x, torch.eye(D)) if x.any() else x
+        return x
+
+    with pytest.warns(UserWarning, match="Dynamo broke the graph"):
+        inductor_nt.unpad(forward, backend="eager")(torch.randn(5, 11, D), make_mask("right"))
+
+
+def test_what_follows_eager_code_is_packed_and_that_code_is_reported():
+    eager = torch.compiler.disable(lambda x: x @ torch.eye(D))
+
+    class Eager(Model):
+        def forward(self, x, attention_mask):
+            return self.second(eager(x))
+
+    mask = make_mask("gaps")
+    outcome = Pair(Eager(None)).check((torch.randn(*mask.shape, D), mask), {}, lambda y: y[mask.bool()])
+    assert outcome == (1, ["code that Dynamo did not compile works on padded tensors"])

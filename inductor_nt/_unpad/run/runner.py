@@ -15,15 +15,21 @@ from .call import Call, Memory
 from .hooks import without_repeats
 from .masks import Masks, Reader
 from .outputs import READ_AFTER_BREAK, READ_OUTSIDE
+from .recurrences import RNN_IS_READ, settle_states
 from .region import Backend
 from .telling import warn_of_padding
 
 _UNREACHED = "no compiled op shows which tensor and dims the mask describes"
+_EAGER = "code that Dynamo did not compile works on padded tensors"
 _NO_MASK = "no argument is a (B, S) mask, and no attention hides keys by the inputs"
 
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+# After a break Dynamo would compile it as a frame, and count that against one limit for all models.
+torch._dynamo.eval_frame.skip_code(_call.__code__)
 
 
 class Runner:
@@ -43,7 +49,9 @@ class Runner:
         parts = owner.modules() if isinstance(owner, torch.nn.Module) else ()
         self._leaves = [part for part in parts if not part._modules]
         self._memory, self._has_used_a_mask = Memory(), False
-        self._warned = {READ_AFTER_BREAK, READ_OUTSIDE}  # The read itself tells of these.
+        tables = (part for part in self._leaves if isinstance(part, torch.nn.Embedding))
+        self._memory.padding_id = next((table.padding_idx for table in tables), None)
+        self._warned = {READ_AFTER_BREAK, READ_OUTSIDE, RNN_IS_READ}  # The read itself tells of these.
 
     @torch.compiler.disable
     def __call__(
@@ -76,16 +84,21 @@ class Runner:
         if self._padding != "exact":
             call.token.is_quiet = True
             tensor.release_all(guarded, are_computed=self._padding == "computed")
+        settle_states(call, result)
         if not call.notes and (reason := self._why_nothing_is_packed(call, masks)):
             call.notes.append(Note("mask", None, reason))
+        if not (call.notes or call.recurrences) and call.hints and call.hints.has_met_eager_work:
+            call.notes.append(Note("graph", None, _EAGER))
         return result, call
 
     def _why_nothing_is_packed(self, call: Call, masks: Masks) -> str | None:
         """A step of decoding packs nothing, and has nothing to pack."""
         if any(plan.unreached for plan in call.plans):
             return _UNREACHED
-        is_used = any(plan.reaches_work or plan.setting.entries for plan in call.plans)
+        is_used = bool(call.recurrences) or any(
+            plan.reaches_work or plan.setting.entries for plan in call.plans
+        )
         self._has_used_a_mask |= is_used
-        if call.plans and not is_used and masks.fits():
+        if (call.plans or self._memory.breaks) and not is_used and masks.fits():
             return _UNREACHED
         return None if masks.masks or self._has_used_a_mask else _NO_MASK
