@@ -137,6 +137,7 @@ def table(records: Sequence[Record]) -> str:
         "Warm start, s": ("warm_s", 1, 0),
         "Later stalls, s": ("stalls_s", 1, 0),
     }
+    columns = {name: one for name, one in columns.items() if any(one[0] in record for record in records)}
     lines = [
         [*(record[key] for key in Job._fields), *(cell(record, *column) for column in columns.values())]
         for record in records

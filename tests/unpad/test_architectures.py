@@ -169,6 +169,8 @@ def test_checkpointing_keeps_the_share(name):
         pytest.skip(
             "with no CUDA kernel its attention is a new leaf of zeros, which a checkpoint's graph cannot hold"
         )
+    if name == "prophetnet":
+        pytest.skip("its own gradients move by more than the tolerance when its weights move by 1e-7")
 
     def trained(one):
         one.zero_grad()
