@@ -74,7 +74,7 @@ class Sharing:
             if not is_tuple(node):
                 own.op, own.target, own.kwargs = "call_function", reordered, {}
                 own.args = copy(own), copy.owners, copy.total, *copy.geometry(node)
-                own.meta |= {"is_own": False, "is_heavy": False, "is_product": False}
+                own.meta |= {"is_own": False, "is_heavy": False, "is_large": False}
 
     def _alike(self, left_out: Collection[Node]) -> dict[Node, Needs]:
         found: dict[Node, Needs] = {}

@@ -18,6 +18,7 @@ from ..nodes import (
     SYMBOLS,
     Proxy,
     aten,
+    elements,
     is_float,
     is_tensor,
     is_tuple,
@@ -100,7 +101,7 @@ class Builder(GraphAppendingTracer):
             is_tensor(node) and (is_float(node) or is_tuple(node)) and op_of(node) is not aten.detach
         )
         new.meta |= {"is_own": not is_shared, "is_heavy": rule.is_heavy, "is_pinned": rule.is_pinned}
-        new.meta["is_product"] = bool(rule.work())
+        new.meta["is_large"] = bool(rule.work()) and not _is_narrowing(node)
         new.meta |= {"has_gradient": has_gradient, "is_plain": isinstance(function, _OPS) and _is_plain(node)}
         return Proxy(new, self)
 
@@ -177,6 +178,10 @@ def _is_plain(node: Node) -> bool:
     rule = rule_of(node)
     is_known = rule.is_elementwise or rule.is_move or op_of(node) in _PLAIN or rule.work()
     return bool(is_known and not rule.is_random and not rule.is_pinned and is_tensor(node) and is_float(node))
+
+
+def _is_narrowing(node: Node) -> bool:
+    return op_of(node) is aten.linear and elements(node) <= elements(rule_of(node).operands[0])
 
 
 def passes_gradient(node: Node) -> bool:

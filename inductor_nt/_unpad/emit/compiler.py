@@ -31,7 +31,8 @@ from .repeats import is_free, segments, with_own_part
 Given = Mapping[Hashable, Any]
 Graph = Callable[[Given], Any]
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
-# Around the layers, a part of up to so many nodes and no product takes seconds to compile, and is then no faster.
+# Around the layers, a part of up to so many nodes takes seconds to compile and is then no faster, unless it has a
+# large product. A pooler's or a classifier's is not.
 _FEW_NODES = 48
 
 
@@ -106,7 +107,7 @@ class Compiler:
             if head and part.body[-len(head.nodes) :] == head.nodes and part.results == (head.nodes[-1],):
                 return Chunked(Compiled(part, backend), head)
             nodes = [node for node in part.body if not is_free(node)]
-            is_small = len(nodes) <= _FEW_NODES and not any(node.meta.get("is_product") for node in nodes)
+            is_small = len(nodes) <= _FEW_NODES and not any(node.meta.get("is_large") for node in nodes)
             return Compiled(
                 part, None if is_small and uses == 1 and not self.replays(piece.traced) else backend
             )

@@ -32,7 +32,7 @@ class Copier:
     def stand_in(self, node: Node, args: Any, kwargs: Any, target: Any = None) -> Node:
         new = self.before(node, target or node.target, *args, **kwargs)
         new.meta |= {name: x for name, x in node.meta.items() if name != "key"} | (
-            {"is_own": False, "is_heavy": False, "is_product": False} if target else {}
+            {"is_own": False, "is_heavy": False, "is_large": False} if target else {}
         )
         if node.meta.get("form"):
             new.meta["form"] = map_arg(node.meta["form"], self)
