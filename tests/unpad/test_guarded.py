@@ -32,6 +32,18 @@ def write_to_a_gradient(run, mask):
     return h[mask.bool()]
 
 
+def hook_after_a_write(run, mask):
+    h = run() + 1
+    h[:, 0].mul_(2)
+    h.register_hook(lambda grad: grad * 3)
+    return h[mask.bool()]
+
+
+def gradient_of_a_view(run, mask):
+    view = run()[:, :-1]
+    return torch.autograd.grad(view[:, 0].sin().sum(), view)[0]
+
+
 def write_through_numpy(run, mask):
     h = run().detach()
     h[0, :2].numpy()[:] = 7
@@ -109,6 +121,8 @@ def under_a_transform(run, mask):
 PROGRAMS = [
     write_then_custom_function,
     write_to_a_gradient,
+    hook_after_a_write,
+    gradient_of_a_view,
     write_through_numpy,
     set_data,
     as_a_leaf,

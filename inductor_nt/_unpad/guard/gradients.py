@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._autograd import _get_creation_meta, _set_creation_meta
 from torch.utils._pytree import tree_map_only
 
 from ..emit import runtime
@@ -95,6 +96,21 @@ class Unwrap(torch.autograd.Function):
             ctx.is_leaf or torch.is_grad_enabled() or (ctx.memory is not None and ctx.memory.is_settled)
         )
         return _dense(form) if is_plain else Sealed.of(_Held(form)), None, None
+
+
+class _UnwrapView(Unwrap):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, form: Form, memory: Any) -> Tensor:
+        Unwrap.forward(ctx, x, form, memory)
+        return form.data.view_as(form.data)
+
+
+def through(x: Tensor, view: Tensor, memory: Any) -> Tensor:
+    """Still a view of its base, to which a write goes. Until then its gradient passes `x`, where a hook may wait."""
+    new = _UnwrapView.apply(x, Form(view), memory)
+    if view._is_view():
+        _set_creation_meta(new, _get_creation_meta(view))
+    return new
 
 
 class Wrap(torch.autograd.Function):

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_any_only, tree_map_only
 
 from ..capture.whole import by_whole_ops
-from . import ops, recipes, steps, tensor
+from . import ops, recipes, releases, steps, tensor
 from .form import is_alias
 from .tensor import State, Wrapper
 
@@ -39,6 +39,7 @@ _FOR_AUTOGRAD |= {one for one in QUESTIONS if one.__name__ == "__set__"}
 QUESTIONS -= _FOR_AUTOGRAD
 _DIRECT = QUESTIONS | _FOR_AUTOGRAD
 _SHOW_GRADIENTS = _functions("grad_fn _backward_hooks requires_grad_ register_hook retain_grad")
+_ON_HISTORY = _functions("grad grad_fn register_hook retain_grad")
 _BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 # They reach the memory without the dispatcher.
 _ON_MEMORY = _functions(
@@ -61,6 +62,8 @@ class Guarded(Wrapper):
         with Plainly():
             if func in _SHOW_GRADIENTS:
                 recipes.watch(args[0])
+            if func in _ON_HISTORY and not torch._guards.CompileContext.try_get():
+                return _on_history(func, args, kwargs or {})
             # Dynamo asks a real tensor for its storage, to make a fake one.
             if func in _DIRECT or torch._guards.CompileContext.try_get():
                 return func(*args, **(kwargs or {}))
@@ -89,9 +92,18 @@ torch._dynamo.eval_frame.skip_code(Guarded.__torch_function__.__code__)
 
 
 @torch.compiler.disable
+def _on_history(func: Any, args: Any, kwargs: Any) -> Any:
+    x = releases.in_history(args[0])
+    return (tensor.retain_grad if func is Tensor.retain_grad and type(x) is Guarded else func)(
+        x, *args[1:], **kwargs
+    )
+
+
+@torch.compiler.disable
 def _backward(func: Any, args: Any, kwargs: Any) -> Any:
     """Autograd's hooks inherit ``Plainly``, under which a checkpoint would not run again as it ran. So avoid it."""
     with Plainly():
+        args, kwargs = tree_map_only(Guarded, releases.in_history, (args, kwargs))
         tree_map_only(Guarded, recipes.watch, (args, kwargs))
         args = tree_map_only(Guarded, tensor.for_backward, args[0]), *args[1:]
     with Plainly() if tree_any_only(Guarded, lambda x: True, (args, kwargs)) else nullcontext():
@@ -121,7 +133,7 @@ def is_by_ops(func: Any) -> bool:
 
 def by_ops(apply: Callable[..., Any], func: Any, args: Any, kwargs: Any) -> Any:
     result = _as_given(by_whole_ops(apply, func, args, kwargs), (*args, *kwargs.values()))
-    tensor.after_write([*args, kwargs.get("out")])
+    releases.after_write([*args, kwargs.get("out")])
     return result
 
 
@@ -157,7 +169,7 @@ def _copied(x: Guarded, memo: dict[int, Any]) -> Tensor:
 def _set_data(x: Any, new: Tensor) -> None:
     if isinstance(x, Guarded):
         tensor.settle(x)
-        tensor.release([x])
+        releases.release([x])
     (tensor.live(x) if isinstance(x, Guarded) else x).data = tensor.plain(new)
 
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from ..capture.writes import plain_form
 from ..emit.runtime import laid_out
 from ..nodes import aten, ops, stride_order
-from . import eager, tensor
+from . import eager, releases, tensor
 from .chunked import chunked
 from .eager import NeedsExact, Op, Traced, meta_of
 from .form import Form
@@ -226,7 +226,7 @@ def _write(op: Op, tensors: list[Any], target: Tensor) -> Any:
     if functional is None or torch.Tag.inplace_view in func.tags:
         if isinstance(target, Wrapper) and torch.Tag.inplace_view in func.tags:
             tensor.settle(target)
-            tensor.release([target])
+            releases.release([target])
             return op([target, *map(tensor.plain, tensors[1:])])
         return op(list(map(tensor.plain, tensors)))
     if torch.Tag.pointwise in func.tags:  # It raises if the result does not fit the shape or the dtype.

@@ -22,7 +22,7 @@ from torch._C import DisableTorchFunctionSubclass as Plainly
 from ..emit.modes import in_backward, in_checkpoint
 from . import steps
 from .form import Form, empty_like
-from .gradients import Rebase, Unwrap, Wrap
+from .gradients import Rebase, Unwrap, Wrap, through
 from .steps import Cell, Step
 
 _collecting = threading.local()
@@ -64,6 +64,10 @@ class State:
     def root(self) -> State:
         return self if self.base is None else self.base.root()
 
+    def is_written(self) -> bool:
+        root = self.root()
+        return root.dense is not None and root.dense._version != root.version
+
     def buffer(self) -> Tensor:
         """The live tensor's data. It is never the form's own, which must go on showing what the step gave."""
         if self.dense is None:
@@ -83,6 +87,8 @@ class Wrapper(Tensor):
     live: Tensor | None = None
     # Its place in autograd's graph when it was made, or when `live` was.
     history: Any = (False, None)
+    # Whether `live` has taken its place in autograd's graph.
+    has_moved = False
     # Of deferred logits: what their head takes, with its history.
     sources: Sequence[Tensor] = ()
 
@@ -157,7 +163,7 @@ def live(x: Wrapper) -> Tensor:
     with Plainly(), torch.inference_mode(False), torch.enable_grad():
         history = x.requires_grad, x.grad_fn
         if history == x.history and x.live is None and x.parent is not None:
-            x.live = state.view(x.parent if type(x.parent) is Tensor else live(x.parent))  # type: ignore[misc]
+            x.live = _retaining(x, _view(x) if state.is_written() else through(x, _view(x), state.memory))
         if history == x.history and x.live is not None:
             return x.live
         found = (
@@ -168,13 +174,34 @@ def live(x: Wrapper) -> Tensor:
         if not (
             x.requires_grad and x.is_leaf
         ):  # A leaf is held by its own history, so that would never be freed.
-            x.live, x.history = found, history
+            x.live, x.history = _retaining(x, found), history
         return found
 
 
+def _view(x: Any) -> Tensor:
+    """After a write, a view's gradient goes straight to its base, past the views between them."""
+    parent = x.parent
+    if type(parent) is not Tensor:
+        parent = _view(parent) if parent.parent is not None and x.state.is_written() else live(parent)
+    return x.state.view(parent)
+
+
+def _retaining(x: Wrapper, own: Tensor) -> Tensor:
+    """After a write, the gradient that is retained is that of the live tensor."""
+    if x.retains_grad:
+        own.retain_grad()
+    return own
+
+
+def retain_grad(x: Wrapper) -> None:
+    Tensor.retain_grad(x)
+    if x.live is not None:
+        _retaining(x, x.live)
+
+
 def is_settled(x: Wrapper) -> bool:
-    memory, root = x.state.memory, x.state.root()
-    if not memory.is_settled and root.dense is not None and root.dense._version != root.version:
+    memory = x.state.memory
+    if not memory.is_settled and x.state.is_written():
         settle(x)
     if in_checkpoint():
         if in_backward():
@@ -235,7 +262,7 @@ def as_view(
     state = x.state
     state.memory, state.base, state.view = base.state.memory, base.state, view
     state.memory.members.append(weakref.ref(x))
-    x.parent, x.live = base if x.history[0] else None, own_live
+    x.parent, x.live = (base, None) if x.history[0] else (None, own_live)
     if own_live is not None:  # Its data changes when that is written to.
         state.cell.form = lambda: None
 
@@ -250,47 +277,3 @@ def overwrite(x: Wrapper, new: Tensor) -> None:
         x.state = State(x.state.cell, Form(new.detach()), Memory(is_settled=True))
     x.state.memory.members.append(weakref.ref(x))
     x.parent, x.live, x.history = None, None, None
-
-
-def release(tensors: Sequence[Wrapper]) -> None:
-    """Turn these very objects, and all their views, into their live tensors."""
-    every = [x for memory in {x.state.memory: None for x in tensors} for x in memory.alive()]
-    with Plainly():
-        pairs = [(x, live(x)) for x in every if not (x.requires_grad and x.is_leaf)]
-    for x, own in pairs:
-        try:
-            torch._C._swap_tensor_impl(x, own)
-        except RuntimeError:  # The profiler knows one of them.
-            _forward(x, own)
-            continue
-        for name in ("state", "parent", "live", "history", "sources"):
-            if name in vars(x):
-                vars(own)[name] = vars(x).pop(name)
-        own.live, own.__class__, x.__class__ = None, type(x), Tensor  # type: ignore[attr-defined, assignment]
-
-
-def _forward(x: Wrapper, own: Tensor) -> None:
-    """It keeps its class, and takes the values and the history of its live tensor."""
-    x.state.memory.is_settled = True
-    with Plainly(), torch.enable_grad():
-        if own.requires_grad:
-            Rebase.apply(x, own)
-        x.live, x.history = own, (x.requires_grad, x.grad_fn)
-
-
-def after_write(tensors: Sequence[Any]) -> None:
-    """A write to real memory has changed the history of the live tensors, which ours cannot follow."""
-    guarded = [x for x in tensors if isinstance(x, Wrapper)]
-    roots = [(x, x.state.root()) for x in guarded]
-    written = [x for x, root in roots if root.dense is not None and root.dense._version != root.version]
-    for x in written:
-        settle(x)
-    release(written)
-
-
-def release_all(made: Sequence[weakref.ref[Wrapper]], are_computed: bool) -> None:
-    """Skipped positions stay zeros that take no gradient, unless they are to be computed."""
-    alive = [x for one in made if isinstance(x := one(), Wrapper)]
-    for x in alive if are_computed else ():
-        settle(x)
-    release(alive)

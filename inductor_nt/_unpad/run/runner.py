@@ -9,7 +9,7 @@ import torch
 import torch._dynamo
 
 from ..emit.compiler import Compiler, own_frame
-from ..guard import tensor
+from ..guard import releases, tensor
 from ..nodes import Note
 from .call import Call, Memory
 from .hooks import without_repeats
@@ -83,7 +83,7 @@ class Runner:
             result = self._unpadded(function, *args, **kwargs)
         if self._padding != "exact":
             call.token.is_quiet = True
-            tensor.release_all(guarded, are_computed=self._padding == "computed")
+            releases.release_all(guarded, are_computed=self._padding == "computed")
         settle_states(call, result)
         if not call.notes and (reason := self._why_nothing_is_packed(call, masks)):
             call.notes.append(Note("mask", None, reason))

@@ -1,0 +1,63 @@
+"""A guarded tensor becomes its live one, for good: after a write to its memory, or where plain outputs are wanted."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunctionSubclass as Plainly
+
+from .gradients import Rebase
+from .tensor import Wrapper, live, settle
+
+
+def release(tensors: Sequence[Wrapper]) -> None:
+    """Turn these very objects, and all their views, into their live tensors."""
+    every = [x for memory in {x.state.memory: None for x in tensors} for x in memory.alive()]
+    with Plainly():
+        pairs = [(x, live(x)) for x in every if not (x.requires_grad and x.is_leaf)]
+    for x, own in pairs:
+        try:
+            torch._C._swap_tensor_impl(x, own)
+        except RuntimeError:  # The profiler knows one of them, or it retains its gradient.
+            _forward(x, own)
+            continue
+        for name in ("state", "parent", "live", "history", "has_moved", "sources"):
+            if name in vars(x):
+                vars(own)[name] = vars(x).pop(name)
+        own.live, own.__class__, x.__class__ = None, type(x), Tensor  # type: ignore[attr-defined, assignment]
+        x._backward_hooks = None  # Those so far stay with the old history.
+
+
+def _forward(x: Wrapper, own: Tensor) -> None:
+    """It keeps its class, and takes the values and the history of its live tensor."""
+    x.state.memory.is_settled = True
+    with Plainly(), torch.enable_grad():
+        if own.requires_grad:
+            Rebase.apply(x, own)
+        x.live, x.history, x.has_moved = own, (x.requires_grad, x.grad_fn), True
+
+
+def in_history(x: Any) -> Any:
+    """The tensor that takes the hooks of `x`, and its gradient."""
+    after_write([x])
+    return live(x) if isinstance(x, Wrapper) and x.has_moved else x
+
+
+def after_write(tensors: Sequence[Any]) -> None:
+    """A write to real memory has changed the history of the live tensors, which ours cannot follow."""
+    written = [x for x in tensors if isinstance(x, Wrapper) and x.state.is_written()]
+    for x in written:
+        settle(x)
+    release(written)
+
+
+def release_all(made: Sequence[weakref.ref[Wrapper]], are_computed: bool) -> None:
+    """Skipped positions stay zeros that take no gradient, unless they are to be computed."""
+    alive = [x for one in made if isinstance(x := one(), Wrapper)]
+    for x in alive if are_computed else ():
+        settle(x)
+    release(alive)
