@@ -44,6 +44,28 @@ def gradient_of_a_view(run, mask):
     return torch.autograd.grad(view[:, 0].sin().sum(), view)[0]
 
 
+def gradient_through_a_checkpoint(run, mask):
+    h = run()
+    return torch.autograd.grad(checkpoint(torch.sin, h, use_reentrant=False)[mask.bool()].sum(), h)[0]
+
+
+def write_through_data_is_not_counted(run, mask):
+    h = run() + 1
+    view, square = h[:, 1:], h[:, 0].square()
+    view.register_hook(lambda grad: grad * 3)
+    h.data[..., 0].mul_(2)
+    return torch.cat([view[:, 0, 1:], square[:, 1:]])
+
+
+def retained_across_writes(run, mask):
+    h = run() + 1
+    h[mask.bool()].sum().backward(inputs=[h], retain_graph=True)
+    h.mul_(2)
+    h[:, 0].mul_(2)
+    h[mask.bool()].sin().sum().backward(retain_graph=True)
+    return h.grad
+
+
 def write_through_numpy(run, mask):
     h = run().detach()
     h[0, :2].numpy()[:] = 7
@@ -123,6 +145,9 @@ PROGRAMS = [
     write_to_a_gradient,
     hook_after_a_write,
     gradient_of_a_view,
+    gradient_through_a_checkpoint,
+    write_through_data_is_not_counted,
+    retained_across_writes,
     write_through_numpy,
     set_data,
     as_a_leaf,

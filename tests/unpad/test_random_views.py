@@ -25,7 +25,13 @@ VIEWS = [
 # Of a tensor and its mask. These two leave the padding unread.
 MASKED = [lambda x, mask: (x * mask).sum(1), lambda x, mask: x[mask.bool()]]
 READS = [*MASKED * 3, lambda x, mask: x[:, 0], lambda x, mask: x[0, :1], lambda x, mask: x.mean(1)]
-WRITES = [lambda x: x.mul_(2), lambda x: x[:, 0].add_(1), lambda x: x[..., 0].zero_()]
+WRITES = [
+    lambda x: x.mul_(2),
+    lambda x: x[:, 0].add_(1),
+    lambda x: x[..., 0].zero_(),
+    lambda x: x.detach().mul_(2),
+    lambda x: x.data.add_(1),
+]
 
 
 def program(h, mask, seed):

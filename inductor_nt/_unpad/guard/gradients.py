@@ -98,6 +98,10 @@ class Unwrap(torch.autograd.Function):
         return _dense(form) if is_plain else Sealed.of(_Held(form)), None, None
 
 
+def is_unwrapped(x: Tensor) -> bool:
+    return type(x.grad_fn) is Unwrap._backward_cls  # type: ignore[attr-defined]
+
+
 class _UnwrapView(Unwrap):
     @staticmethod
     def forward(ctx: Any, x: Tensor, form: Form, memory: Any) -> Tensor:
@@ -154,9 +158,20 @@ class Wrap(torch.autograd.Function):
         return None, None, *own, *others
 
 
-class Rebase(torch.autograd.Function):
-    """Gives `x` the history of `new`."""
+def rebase(x: Tensor, new: Tensor) -> None:
+    """Give `x` the history of `new`. It keeps a gradient that it has retained, which a custom function would drop."""
+    grad = x.grad if x.retains_grad else None
+    _Rebase.apply(x, new)
+    if grad is not None:
+        x.grad = grad
 
+
+def is_rebased(x: Tensor, new: Tensor) -> bool:
+    node: Any = x.grad_fn
+    return type(node) is _Rebase._backward_cls and node.next_functions[1][0] is new.grad_fn  # type: ignore[attr-defined]
+
+
+class _Rebase(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, new: Tensor) -> Tensor:
         ctx.mark_dirty(x)

@@ -93,10 +93,7 @@ torch._dynamo.eval_frame.skip_code(Guarded.__torch_function__.__code__)
 
 @torch.compiler.disable
 def _on_history(func: Any, args: Any, kwargs: Any) -> Any:
-    x = releases.in_history(args[0])
-    return (tensor.retain_grad if func is Tensor.retain_grad and type(x) is Guarded else func)(
-        x, *args[1:], **kwargs
-    )
+    return func(releases.in_history(args[0]), *args[1:], **kwargs)
 
 
 @torch.compiler.disable
@@ -106,8 +103,14 @@ def _backward(func: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = tree_map_only(Guarded, releases.in_history, (args, kwargs))
         tree_map_only(Guarded, recipes.watch, (args, kwargs))
         args = tree_map_only(Guarded, tensor.for_backward, args[0]), *args[1:]
+        if func is torch.autograd.grad and not kwargs.get("materialize_grads"):
+            args = args[0], tree_map_only(Guarded, _edge, args[1]), *args[2:]
     with Plainly() if tree_any_only(Guarded, lambda x: True, (args, kwargs)) else nullcontext():
         return func(*args, **kwargs)
+
+
+def _edge(x: Guarded) -> Any:
+    return x if x.is_leaf else torch.autograd.graph.get_gradient_edge(x)
 
 
 @torch.compiler.disable
@@ -166,6 +169,15 @@ def _copied(x: Guarded, memo: dict[int, Any]) -> Tensor:
     return _in_eager_code(Tensor.clone, (x,), {})
 
 
+def _data(x: Guarded) -> Tensor:
+    """As ``detach``, but autograd does not count a write to it."""
+    new = _in_eager_code(Tensor.detach, (x,), {})
+    if not isinstance(new, Guarded):
+        return new.data
+    new.state.view, new.state.dense, new.live = lambda base: base.data, None, None
+    return new
+
+
 def _set_data(x: Any, new: Tensor) -> None:
     if isinstance(x, Guarded):
         tensor.settle(x)
@@ -177,7 +189,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     Tensor.__repr__: _shown,
     Tensor.__format__: _formatted,
     Tensor.__deepcopy__: _copied,
-    Tensor.data.__get__: lambda x: _in_eager_code(Tensor.detach, (x,), {}),  # type: ignore[attr-defined]
+    Tensor.data.__get__: _data,  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
 }
 

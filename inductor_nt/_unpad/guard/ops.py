@@ -227,6 +227,8 @@ def _write(op: Op, tensors: list[Any], target: Tensor) -> Any:
         if isinstance(target, Wrapper) and torch.Tag.inplace_view in func.tags:
             tensor.settle(target)
             releases.release([target])
+            if isinstance(target, Wrapper) and func is aten.detach_.default:
+                return releases.detach_both(target)
             return op([target, *map(tensor.plain, tensors[1:])])
         return op(list(map(tensor.plain, tensors)))
     if torch.Tag.pointwise in func.tags:  # It raises if the result does not fit the shape or the dtype.

@@ -10,13 +10,20 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass as Plainly
 
-from .gradients import Rebase
+from .gradients import is_rebased, is_unwrapped, rebase
 from .tensor import Wrapper, live, settle
 
 
 def release(tensors: Sequence[Wrapper]) -> None:
     """Turn these very objects, and all their views, into their live tensors."""
-    every = [x for memory in {x.state.memory: None for x in tensors} for x in memory.alive()]
+    _release(_sharing(tensors))
+
+
+def _sharing(tensors: Sequence[Wrapper]) -> list[Wrapper]:
+    return [x for memory in {x.state.memory: None for x in tensors} for x in memory.alive()]
+
+
+def _release(every: Sequence[Wrapper]) -> None:
     with Plainly():
         pairs = [(x, live(x)) for x in every if not (x.requires_grad and x.is_leaf)]
     for x, own in pairs:
@@ -36,9 +43,21 @@ def _forward(x: Wrapper, own: Tensor) -> None:
     """It keeps its class, and takes the values and the history of its live tensor."""
     x.state.memory.is_settled = True
     with Plainly(), torch.enable_grad():
-        if own.requires_grad:
-            Rebase.apply(x, own)
+        if x.retains_grad and not x.has_moved:
+            own.grad = x.grad
+        if x.retains_grad and own.requires_grad:
+            own.retain_grad()
+        if own.requires_grad and not is_rebased(x, own):
+            rebase(x, own)
         x.live, x.history, x.has_moved = own, (x.requires_grad, x.grad_fn), True
+
+
+def detach_both(x: Wrapper) -> Tensor:
+    """For one that has kept its class."""
+    with Plainly():
+        x.live = live(x).detach_()
+        x.history = False, None
+        return x.detach_()
 
 
 def in_history(x: Any) -> Any:
@@ -52,7 +71,13 @@ def after_write(tensors: Sequence[Any]) -> None:
     written = [x for x in tensors if isinstance(x, Wrapper) and x.state.is_written()]
     for x in written:
         settle(x)
-    release(written)
+    _release([x for x in _sharing(written) if x.state.is_written() and not _keeps_history(x)])
+
+
+def _keeps_history(x: Wrapper) -> bool:
+    """A write without gradients renews only that of views."""
+    with Plainly():
+        return x.state.base is None and x.requires_grad and is_unwrapped(live(x))
 
 
 def release_all(made: Sequence[weakref.ref[Wrapper]], are_computed: bool) -> None:

@@ -22,7 +22,7 @@ from torch._C import DisableTorchFunctionSubclass as Plainly
 from ..emit.modes import in_backward, in_checkpoint
 from . import steps
 from .form import Form, empty_like
-from .gradients import Rebase, Unwrap, Wrap, through
+from .gradients import Unwrap, Wrap, rebase, through
 from .steps import Cell, Step
 
 _collecting = threading.local()
@@ -65,8 +65,9 @@ class State:
         return self if self.base is None else self.base.root()
 
     def is_written(self) -> bool:
-        root = self.root()
-        return root.dense is not None and root.dense._version != root.version
+        """``.data`` has a version of its own, so each state up to the root is asked."""
+        is_own = self.dense is not None and self.dense._version != self.version
+        return is_own or (self.base is not None and self.base.is_written())
 
     def buffer(self) -> Tensor:
         """The live tensor's data. It is never the form's own, which must go on showing what the step gave."""
@@ -163,7 +164,7 @@ def live(x: Wrapper) -> Tensor:
     with Plainly(), torch.inference_mode(False), torch.enable_grad():
         history = x.requires_grad, x.grad_fn
         if history == x.history and x.live is None and x.parent is not None:
-            x.live = _retaining(x, _view(x) if state.is_written() else through(x, _view(x), state.memory))
+            x.live = _view(x) if state.is_written() else through(x, _view(x), state.memory)
         if history == x.history and x.live is not None:
             return x.live
         found = (
@@ -174,7 +175,7 @@ def live(x: Wrapper) -> Tensor:
         if not (
             x.requires_grad and x.is_leaf
         ):  # A leaf is held by its own history, so that would never be freed.
-            x.live, x.history = _retaining(x, found), history
+            x.live, x.history = found, history
         return found
 
 
@@ -184,19 +185,6 @@ def _view(x: Any) -> Tensor:
     if type(parent) is not Tensor:
         parent = _view(parent) if parent.parent is not None and x.state.is_written() else live(parent)
     return x.state.view(parent)
-
-
-def _retaining(x: Wrapper, own: Tensor) -> Tensor:
-    """After a write, the gradient that is retained is that of the live tensor."""
-    if x.retains_grad:
-        own.retain_grad()
-    return own
-
-
-def retain_grad(x: Wrapper) -> None:
-    Tensor.retain_grad(x)
-    if x.live is not None:
-        _retaining(x, x.live)
 
 
 def is_settled(x: Wrapper) -> bool:
@@ -270,7 +258,7 @@ def as_view(
 def overwrite(x: Wrapper, new: Tensor) -> None:
     """For an `x` that is alone: give it the value and the history of `new`."""
     with Plainly():
-        Rebase.apply(x, new)
+        rebase(x, new)
     if isinstance(new, Wrapper):
         x.state = State(new.state.cell, new.state.form)
     else:
