@@ -196,7 +196,9 @@ class _Trace:
         """The guards of that layer, and its nodes for those that this trace takes."""
         old, output, effects = self.layer, layer.output, layer.output.side_effects
         require(layer.key == self.key)
-        for a, b in counterparts(old.module, layer.module, {}).values():
+        pairs = counterparts(old.module, layer.module, {}).values()
+        require(len({id(b) for _, b in pairs}) == len(pairs))  # Or it ties parts that are apart here.
+        for a, b in pairs:
             require(not any(x in effects and effects.is_modified(effects[x]) for x in (a, b)))
             require(all(x not in effects or one.owns(effects[x].source) for x, one in ((a, old), (b, layer))))
         guards, weights, moved = [], [], Move(old.source, layer.source)

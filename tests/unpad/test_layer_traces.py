@@ -53,6 +53,7 @@ class Layer(nn.Module):
         self.linear, self.number, self.scale = nn.Linear(D, D), number, 0.5
         self.inner, self.shared = inner, shared
         self.register_buffer("count", torch.zeros(()))
+        self.register_buffer("spare", torch.zeros(()))
 
     def forward(self, x, *extra):
         return self.inner(self, (x + self.linear(x).tanh() * self.scale), *extra)
@@ -137,6 +138,13 @@ DIFFERENCES = {
     "a tensor by two ways": ({"inner": lambda m, x: x + m.shared.first}, True),
     "a part's identity": ({"inner": lambda m, x: x * (1 + (m.linear in m.shared.parts))}, True),
     "a weight's identity": ({"inner": lambda m, x: x * (1 + (m.linear.weight is m.shared.weight))}, True),
+    "a tie": (
+        {
+            "inner": lambda m, x: x * (1 + (m.spare is m.count)),
+            "change": lambda m: setattr(m, "spare", m.count),
+        },
+        True,
+    ),
     "a new list in a dict": ({"inner": lambda m, x: appended(m, x, m.shared.table["made"])}, False),
     "an argument in a dict": (
         {
