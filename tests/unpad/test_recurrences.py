@@ -1,5 +1,6 @@
 """RNNs on padded tensors and on packed sequences, and a CRF after them."""
 
+import types
 import warnings
 
 import pytest
@@ -112,6 +113,36 @@ def test_a_state_that_is_carried_from_step_to_step():
             got, want = ours(x, mask, got).detach(), forward(x, mask, want).detach()
             nn.init.normal_(first.weight)
     torch.testing.assert_close(got, want)
+
+
+@full
+@pytest.mark.filterwarnings("ignore:inductor_nt.unpad")
+@pytest.mark.parametrize("padding", ["exact", "zeros"])
+@pytest.mark.parametrize("has_first", [False, True])
+def test_a_state_that_the_model_keeps(has_first, padding):
+    class Stateful(Recurrent):
+        def forward(self, x, attention_mask):
+            out, state = self.rnn(self.first(x), self.kept.state)
+            self.kept.state = (state * self.head.weight[0]).detach()
+            return self.head(out)
+
+    model = Stateful(nn.GRU(D, 6, batch_first=True), nn.Linear(D, D) if has_first else None)
+    model.kept = types.SimpleNamespace(state=None)
+    pair = Pair(model, padding=padding, backend="eager")
+    for _ in range(3):
+        run(pair)
+        with torch.no_grad():
+            for weight in (*pair.padded.parameters(), *pair.ours.parameters()):
+                weight *= 0.9
+
+
+@full
+@pytest.mark.filterwarnings("ignore:inductor_nt.unpad")
+@torch.no_grad()
+def test_a_last_state_is_never_zeros():
+    rnn, x = nn.GRU(D, 6, batch_first=True), torch.randn(5, 11, D)
+    ours = inductor_nt.unpad(lambda x, attention_mask: rnn(x)[1], padding="zeros", backend="eager")
+    torch.testing.assert_close(ours(x, make_mask("right")), rnn(x)[1])
 
 
 @full

@@ -107,19 +107,22 @@ class Wrapper(Tensor):
 
 
 @contextmanager
-def collected(is_wanted: bool) -> Iterator[list[weakref.ref[Wrapper]]]:
+def collected(to_release: bool) -> Iterator[list[weakref.ref[Wrapper]]]:
     """The guarded tensors that this thread makes meanwhile."""
-    outer = getattr(_collecting, "made", None)
+    outer, before = getattr(_collecting, "made", None), is_collecting()
     made: list[weakref.ref[Wrapper]] = []
-    _collecting.made = made if is_wanted else outer
+    _collecting.made, _collecting.to_release = made, to_release or before
     try:
         yield made
     finally:
-        _collecting.made = outer
+        _collecting.made, _collecting.to_release = outer, before
+        if outer is not None and not to_release:
+            outer += made
 
 
 def is_collecting() -> bool:
-    return getattr(_collecting, "made", None) is not None
+    """Whether they will be released."""
+    return getattr(_collecting, "to_release", False)
 
 
 def wrap(

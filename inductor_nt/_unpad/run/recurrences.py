@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import traceback
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +21,8 @@ from ..guard import tensor
 from ..guard.form import Form, Layout, Mask
 from ..guard.guarded import Guarded
 from ..guard.recurrences import Recurrence, geometry, lengths_of, packed_lengths
-from ..guard.steps import Cell, Step, Watched, copied, history
+from ..guard.steps import Step, Watched, copied, history
+from ..guard.tensor import Wrapper
 from ..nodes import Note, stride_order
 from .call import Call
 from .masks import map_tensors
@@ -66,24 +68,25 @@ def run(call: Call, module: nn.RNNBase, forward: Callable[[Any], Any], x: Any) -
     return results
 
 
-def settle_states(call: Call, result: Any) -> None:
-    """A last state that the model returns in training may be read after the step, when earlier layers have changed."""
+def settle_states(call: Call, made: Sequence[weakref.ref[Wrapper]], padding: str) -> None:
+    """Computes each last state that outlives the call, in a result or anywhere else, if that cannot wait.
 
-    def settle(x: Tensor) -> None:
-        if (
-            type(x) is Guarded
-            and x.state.form.layout is None
-            and any(map(_can_go_stale, history(x.state.cell)))
-        ):
-            tensor.settle(x)
+    In training it may be read after the step, when other layers have changed. And since it has no padded
+    positions, zeros would stand where the user has no reason to look away.
+    """
 
-    if call.recurrences and torch.is_grad_enabled():
-        map_tensors(settle, result)
+    def is_due(x: Wrapper) -> bool:
+        if x.state.form.layout or x.state.memory.is_settled:
+            return False
+        cells = history(x.state.cell)
+        has_state = any(isinstance(one.step, Recurrence) and one.index > 0 for one in cells)
+        has_copies = all(isinstance(one.step, (Recurrence, _Rows)) for one in cells)
+        return has_state and (padding == "zeros" or not has_copies)
 
-
-def _can_go_stale(cell: Cell) -> bool:
-    is_state = isinstance(cell.step, Recurrence) and cell.index > 0
-    return is_state and not all(isinstance(one.step, (Recurrence, _Rows)) for one in history(cell))
+    if call.recurrences and (padding == "zeros" or (padding == "exact" and torch.is_grad_enabled())):
+        for one in made:
+            if isinstance(x := one(), Wrapper) and is_due(x):
+                tensor.settle(x)
 
 
 def packed(forward: Callable[[Any], Any], x: Any) -> Any:

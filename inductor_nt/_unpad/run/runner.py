@@ -81,10 +81,10 @@ class Runner:
             without_repeats(self._leaves),
         ):
             result = self._unpadded(function, *args, **kwargs)
+        settle_states(call, guarded, self._padding)
         if self._padding != "exact":
             call.token.is_quiet = True
             releases.release_all(guarded, are_computed=self._padding == "computed")
-        settle_states(call, result)
         if not call.notes and (reason := self._why_nothing_is_packed(call, masks)):
             call.notes.append(Note("mask", None, reason))
         if not (call.notes or call.recurrences) and call.hints and call.hints.has_met_eager_work:
