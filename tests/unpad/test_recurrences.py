@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import inductor_nt
@@ -155,6 +156,55 @@ def test_a_decoder_that_starts_from_a_guarded_state():
     run(pair)
     share, reasons = run(pair)
     assert 0.5 < share < 1 and reasons == ["an RNN's last state or its result at padded positions is read"]
+
+
+HOOKS = {
+    "a write": lambda rnn: rnn.register_forward_pre_hook(lambda _, args: (args[0].mul_(2),)),
+    "a gradient's hook": lambda rnn: rnn.register_forward_hook(
+        lambda _, args, result: args[0].register_hook(torch.neg) and None
+    ),
+    "a dict": lambda rnn: rnn.register_forward_hook(lambda _, args, result: {"out": result[0] * 2}),
+    "weight_norm": lambda rnn: nn.utils.weight_norm(rnn, "weight_hh_l0"),
+}
+
+
+@full
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("has_first", [False, True])
+@pytest.mark.parametrize("name", HOOKS)
+def test_hooks(name, has_first):
+    first = nn.Linear(D, D) if has_first else nn.Identity()
+    rnn, mask = nn.GRU(D, D, batch_first=True), make_mask("right")
+    HOOKS[name](rnn)
+
+    def model(x, attention_mask):
+        h = first(x)
+        return rnn(h)["out" if name == "a dict" else 0] + h
+
+    x, found = torch.randn(5, 11, D, requires_grad=True), []
+    for one in (inductor_nt.unpad(model, backend="eager"), model):
+        y = one(x.clone(), mask)[mask.bool()]
+        found.append((y, torch.autograd.grad(y.sum(), x)))
+    torch.testing.assert_close(*found)
+
+
+@full
+@pytest.mark.filterwarnings("ignore")
+def test_a_tangent():
+    rnn, mask, x = nn.GRU(D, 6, batch_first=True), make_mask("right"), torch.randn(5, 11, D)
+    model = Recurrent(rnn, nn.Linear(D, D))
+    with forward_ad.dual_level():
+        x = forward_ad.make_dual(x, x * 2)
+        results = [one(x, mask) for one in (Pair(model).ours, model)]
+        torch.testing.assert_close(*(forward_ad.unpack_dual(y).tangent for y in results))
+
+
+@full
+@pytest.mark.filterwarnings("ignore")
+def test_a_transform():
+    model, mask, x = FORWARD["relu"](), make_mask("right"), torch.randn(5, 11, D)
+    gradient = torch.func.grad(lambda x, one: one(x, mask)[:, 0].sum())
+    torch.testing.assert_close(gradient(x, Pair(model).ours), gradient(x, model))
 
 
 @full

@@ -135,7 +135,7 @@ class Recurrence(Step):
         )
         self.op, self._forms = op, [form.holding(form.data.detach()) for form in forms]
         # For whoever wants to learn of a read. It may return a warning to give.
-        self.on_read: Callable[[], Callable[[], None] | None] = lambda: None
+        self.on_read: Callable[[], Callable[[], None] | None] | None = None
 
     def again(self, inputs: list[Any]) -> tuple[Sequence[Form | None], Sequence[Tensor]]:
         return self._forms, ()
@@ -144,4 +144,4 @@ class Recurrence(Step):
         return self.op(inputs)
 
     def was_read(self, index: int) -> Callable[[], None] | None:
-        return self.on_read()
+        return self.on_read() if self.on_read else None

@@ -45,6 +45,9 @@ def run(call: Call, module: nn.RNNBase, forward: Callable[[Any], Any], x: Any) -
         call.recurrences.append((weights * len(lengths) * len(x.batch_sizes), True))
         return packed(forward, x)
     batch = 0 if module.batch_first else 1
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        call.notes.append(_note("an RNN runs under torch.func or forward-mode AD"))
+        return forward(x)
     if type(x) not in (Tensor, Guarded) or x.is_nested or x.dim() != 3 or not (mask := _mask(call, x, batch)):
         return forward(x)
     x, key, work = tensor.current(x), (call.mode, len(call.recurrences)), weights * x.shape[:2].numel()
@@ -63,9 +66,19 @@ def run(call: Call, module: nn.RNNBase, forward: Callable[[Any], Any], x: Any) -
     if not (has_rows or is_full):
         x = _as_rows(tensor.plain(x), mask, keep, batch)
     results = packed(forward, x)
-    if type(results[0]) is Guarded and isinstance(step := results[0].state.cell.step, Recurrence):
-        step.on_read = functools.partial(_on_read, call.memory.read_recurrences, key, call.token)
+    on_read = functools.partial(_on_read, call.memory.read_recurrences, key, call.token)
+    map_tensors(functools.partial(_listen, on_read), results)
     return results
+
+
+def _listen(on_read: Callable[[], Any], x: Tensor) -> None:
+    """A hook may have made `x` from the RNN's own results."""
+    cells = (
+        history(x.state.cell, lambda cell: isinstance(cell.step, Recurrence)) if type(x) is Guarded else ()
+    )
+    for cell in cells:
+        if isinstance(cell.step, Recurrence) and cell.step.on_read is None:
+            cell.step.on_read = on_read
 
 
 def settle_states(call: Call, made: Sequence[weakref.ref[Wrapper]], padding: str) -> None:
@@ -111,7 +124,17 @@ def _obstacle(module: nn.RNNBase, keep: Tensor, was_read: bool) -> str | None:
         return "an RNN passes through padding that comes before real positions"
     if in_checkpoint():  # It would run again after the call, when nothing gives it rows.
         return "an RNN takes a plain tensor inside a checkpoint"
+    if _has_hooks(module):  # Rows would be a copy, so a write or a gradient's hook would miss the tensor.
+        return "an RNN with a hook takes a plain tensor"
     return RNN_IS_READ if was_read else None
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    """Torch's own, such as ``weight_norm``, leave the input alone."""
+    shared = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+    tables = module._forward_pre_hooks, module._forward_hooks, *shared
+    homes = (getattr(hook, "__module__", None) or "" for table in tables for hook in table.values())
+    return not all(home.startswith("torch.") for home in homes)
 
 
 def _note(reason: str) -> Note:

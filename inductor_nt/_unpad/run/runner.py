@@ -74,6 +74,10 @@ class Runner:
         masks = self._reader.read(args, kwargs)
         if not (masks.masks or masks.is_sought):
             return function(*args, **kwargs) if is_part else self._as_it_is(function, *args, **kwargs), Call()
+        if torch.autograd.forward_ad._current_level >= 0:  # Rows carry no tangents.
+            call = Call()
+            call.notes.append(Note("tangent", None, "forward-mode AD is on"))
+            return self._as_it_is(function, *args, **kwargs), call
         call = Call(masks, getattr(getattr(function, "__self__", None), "training", None), self._memory)
         with (
             call.entered(),

@@ -24,6 +24,7 @@ _REMEDIES = {
     "graph": "Write that step in plain torch ops. Or put torch._dynamo.graph_break() after it, so that what follows can pack.",
     "fault": "That is a fault of inductor_nt. With its logger at level DEBUG you get the traceback, for a report.",
     "rnn": "If padding is not meant to count there, give the RNN a PackedSequence, from pack_padded_sequence.",
+    "tangent": "Call the model outside dual_level where no tangent is wanted.",
     "limit": "Keep that from changing between calls, or raise the limit.",
     "mask": "Pass mask= with the name of a (B, S) argument, or with a function of the arguments that gives one.",
 }
