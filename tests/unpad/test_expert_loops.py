@@ -173,6 +173,39 @@ def test_an_expert_for_whole_sequences_that_mixes_positions():
     assert 0 < share < 1 and reasons == ["a loop over experts reads across positions, padded ones included"]
 
 
+def with_its_column(experts, h, gates, chosen):
+    out = torch.zeros_like(h)
+    for number, expert in enumerate(experts):
+        row, column, _ = torch.where(chosen == number)
+        out[row, column] += expert(h[row, column] - h[:, column].mean(0))
+    return out
+
+
+def with_its_step(experts, h, gates, chosen):
+    h = h.transpose(0, 1)
+    out = torch.zeros_like(h)
+    for number, expert in enumerate(experts):
+        step, row, _ = torch.where(chosen.transpose(0, 1) == number)
+        out[step, row] += expert(h[step, row] - h[step].mean(1))
+    return out.transpose(0, 1)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("loop", [with_its_column, with_its_step])
+def test_a_turn_that_reads_other_sequences(loop):
+    run(None, "right", Pair(Mixture(loop)))
+
+
+@pytest.mark.full
+def test_an_expert_for_whole_sequences_that_names_a_fixed_width():
+    def loop(experts, *given):
+        return by_sequence(
+            [lambda x, one=one: one(x)[..., :1].expand(-1, x.shape[1], D) for one in experts], *given
+        )
+
+    run(None, "right", Pair(Mixture(loop), dynamic=False))
+
+
 class Centred(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -219,10 +219,15 @@ class Rewrite:
         return has_halo(place) and self.analysis.axes.follows(x, place, node) is not None
 
     def _rows(self, node: Node, x: Node, dims: Dims, has_rows: bool) -> Proxy:
-        if has_rows and self.is_packed(x, node):
+        if has_rows and self.is_packed(x, node) and not self._is_read_across(x, dims):
             return self.values.rows[x]
         self.doubts.require_real(x, node, dims)
         return self.values.take(x, node, dims) if has_rows else self.values.dense(x)
+
+    def _is_read_across(self, x: Node, dims: Dims) -> bool:
+        """An op may line up a B or an S that it does not carry."""
+        factors, place = self.values.factors[x], self.values.places[x][0]
+        return bool(dims) and any(dims[factors[at].dim] is None for at in place[1:] if at is not None)
 
     def _is_set_by_mask(self, node: Node) -> bool:
         rule = rule_of(node)

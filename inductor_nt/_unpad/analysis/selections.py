@@ -160,6 +160,7 @@ class _Selection:
             return (
                 has_both(node)
                 and rule.dims is not None
+                and op_of(node) is not aten.expand  # It names that size.
                 and rule.runs_on_rows(1)
                 and all(
                     has_both(x) and dims[:2] == (0, 1) if _is_picked(x) else 1 not in dims
