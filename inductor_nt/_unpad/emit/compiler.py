@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import itertools
 from collections.abc import Callable, Hashable, Mapping
@@ -173,6 +174,10 @@ class Compiled:
         if self._backend is None:
             return lambda *integers: True, module.forward
         progress.compiling()
+        is_inductor = isinstance(self._backend, torch._TorchCompileInductorWrapper)
+        if is_inductor and self.piece.traced.meta["device"].type == "cpu":
+            toolchain = importlib.import_module("inductor_nt.lowerings.toolchain")
+            toolchain.probe_side_by_side(self._backend.config)  # type: ignore[attr-defined]
         shapes = ShapeEnv(duck_shape=False)
         shapes.serves_any_rows = True  # type: ignore[attr-defined]
         mode = FakeTensorMode(shape_env=shapes)
