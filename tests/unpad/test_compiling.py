@@ -222,3 +222,12 @@ def test_a_tensor_that_asks_for_a_gradient_and_is_kept_gets_it():
     for one in (model, inductor_nt.unpad(copy.deepcopy(model), backend="eager")):
         one(**inputs).loss.backward()
     torch.testing.assert_close(kept[1].grad, kept[0].grad)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("first", [0, 1])
+def test_an_integer_that_is_first_0_or_1(first):
+    linear, mask, x = nn.Linear(D, D), make_mask("right"), torch.randn(5, 11, D)
+    ours = inductor_nt.unpad(lambda x, attention_mask, step: linear(x) * step, backend="aot_eager")
+    for step in range(first, 4):
+        torch.testing.assert_close(ours(x, mask, step)[mask.bool()], linear(x)[mask.bool()] * step)

@@ -199,7 +199,6 @@ class Compiled:
         guards = shapes.produce_guards(
             examples[: len(names)],
             list(map(LocalSource, names)),
-            _simplified=True,
             source_ref=lambda source: source.local_name,
         )
         return eval(
