@@ -188,6 +188,10 @@ class Rule:
         """What else must run padded, if this op does so because a requirement of its own failed."""
         return ()
 
+    def hides_padding(self, doubts: Any) -> bool:
+        """Whether a mask is meant to keep all doubt out of the result. The checks then ask, and none is passed on."""
+        return False
+
     def complaint(self) -> str | None:
         """What to tell the user if padding reaches a result here."""
         return None

@@ -51,6 +51,17 @@ def test_generate(name):
     assert packed < MOST_WORK * padded
 
 
+@pytest.mark.full
+def test_steps_on_a_guarded_cache_compile_each_kind_of_layer_once():
+    counts = []
+    for layers in (3, 6):
+        model, backend = zoo.build("llama", "ForCausalLM", "eager", num_hidden_layers=layers), Counting()
+        ours, inputs = inductor_nt.unpad(copy.deepcopy(model), backend=backend), zoo.batch("left")
+        assert_alike(generate(ours, inputs, 4), generate(model, inputs, 4), 1e-3)
+        counts.append(len(backend.attentions))
+    assert counts[1] <= counts[0] + 2
+
+
 def prompt(**changes):
     inputs = zoo.batch("left")
     return inputs | {"position_ids": (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)} | changes

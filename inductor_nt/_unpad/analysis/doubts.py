@@ -10,6 +10,7 @@ One thing holds for every node: its dense form is the padded model's where it is
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -133,6 +134,11 @@ class Doubts:
         flags = [doubt.where if doubt else None for doubt in doubts]
         where, is_view = rule.reads(facts, flags), getattr(node.target, "is_view", False)
         result = values.repeat(node, given) if is_view else rule.dense(facts, given, flags)
+        if rule.hides_padding(self):
+            for x in itertools.compress(rule.operands, doubts):
+                self.require(where.any(), Leak(x, node, rule.complaint() or ""))
+            values.computed[node] = result
+            return
         if not (rule.keeps_zero or is_view or is_tuple(node)):
             result = values.laid_out(node, values.call(runtime.blank, result, where))
         zeros = facts.zeros(node)

@@ -25,6 +25,8 @@ class Entry(NamedTuple):
 
     wide: tuple[int, ...] | None = None
     spans: frozenset[int] = frozenset()
+    # An earlier input that has this very doubt, as the tensors of a KV cache do.
+    like: int | None = None
 
 
 class Choice(NamedTuple):
@@ -174,7 +176,7 @@ class Rewrite:
             values.rows[node] = values.builder.input(("rows", number), values.packed_shape(node))
         else:
             sizes = [size if dim in entry.wide else 1 for dim, size in enumerate(shape(node))]
-            where = values.builder.input(("doubt", number), sizes)
+            where = values.builder.input(("doubt", number if entry.like is None else entry.like), sizes)
             self.doubts.found[node] = Doubt(where, Extent.UNKNOWN, entry.spans)
 
     def plans(self, node: Node) -> list[tuple[Node, Dims, bool]] | None:

@@ -30,6 +30,7 @@ class Inputs:
         self.seeds: list[tuple[int, Place]] = []
         self.entries: dict[int, Entry] = {}
         self._forms: dict[int, Form] = {}
+        self._doubts: dict[int, int] = {}
 
     def settle(self, numbers: Collection[int]) -> None:
         for number in numbers:
@@ -39,7 +40,7 @@ class Inputs:
 
     def read(self, marks_of: Callable[[Tensor], Sequence[Mark]]) -> Hashable:
         """Find the masks, and return all that a plan depends on."""
-        self.masks, self.layouts, self.seeds, self.entries = [], {}, [], {}
+        self.masks, self.layouts, self.seeds, self.entries, self._doubts = [], {}, [], {}, {}
         for number in self.guarded:
             self._enter(number)
         for number in self.data:
@@ -81,7 +82,8 @@ class Inputs:
         else:
             form = self._forms[number] = tensor.unwrap(x, as_dense=True)
             wide = tuple(dim for dim, size in enumerate(form.doubt.shape) if size != 1)  # type: ignore[union-attr]
-            self.entries[number] = Entry(wide, form.spans)
+            like = self._doubts.setdefault(id(form.doubt), number)
+            self.entries[number] = Entry(wide, form.spans, None if like == number else like)
 
     def _number(self, mask: Mask) -> int:
         if mask not in self.masks:

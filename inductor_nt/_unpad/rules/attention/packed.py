@@ -32,6 +32,12 @@ class Attention(Rule):
     def also_padded(self) -> Collection[Node]:
         return self.operands
 
+    def hides_padding(self, doubts: Any) -> bool:
+        """As in a step of decoding."""
+        bias, facts = self.parts.bias, doubts.facts
+        has_mask = bias is not None and (bias in facts.known or facts.is_masked(bias))
+        return has_mask and not doubts.has(self.parts.query)
+
     def absorbs(self) -> Collection[Node]:
         return self.parts.steps
 
