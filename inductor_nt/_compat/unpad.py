@@ -16,6 +16,8 @@ from torch._dynamo.types import FrameAction
 from torch._dynamo.utils import counters
 from torch._dynamo.variables import ConstantVariable, LambdaVariable
 from torch._dynamo.variables.misc import DebuggingVariable
+from torch._functorch._aot_autograd.utils import saved_tensors_hooks_are_inlineable, top_saved_tensors_hooks
+from torch._guards import TracingContext
 from torch.fx.experimental import _config as shape_config
 
 from .._plugin import plain_types
@@ -133,6 +135,13 @@ def _is_ours(output: Any) -> bool:
     return isinstance(_innermost(output.compiler_fn), Backend)
 
 
+def _donated(stock: Callable[..., list[int]], *args: Any, **kwargs: Any) -> list[int]:
+    """Hooks that are compiled into the graph choose their tensors by this list too."""
+    keeps_saved = getattr(TracingContext.try_get(), "keeps_saved", False)
+    has_hooks = saved_tensors_hooks_are_inlineable(top_saved_tensors_hooks())
+    return [] if keeps_saved and not has_hooks else stock(*args, **kwargs)
+
+
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     own = function_for(cls, args) if Guarded in map(type, args) else cls
     return super(torch.autograd.function._SingleLevelFunction, own).apply(*args, **kwargs)
@@ -193,6 +202,13 @@ FEATURES = {
             wrap(_type_of_lazy),
             "In an unpadded model, a float that has changed is known to be an input before it is compared.",
             since="2.13",
+        )
+    ],
+    "a second backward pass under unpad": [
+        Patch(
+            "torch._functorch._aot_autograd.graph_compile.collect_bw_donated_buffer_idxs",
+            wrap(_donated),
+            "The backward pass of an unpadded model's layer writes over nothing that it saved, so `retain_graph` works.",
         )
     ],
     "custom functions on guarded tensors": [

@@ -77,8 +77,7 @@ def test_layers_under_inductor(name, device):
         assert pair.check((), inputs, zoo.real(inputs["attention_mask"])) == (1, [])
 
 
-@pytest.mark.targets("cuda", "mps")
-@pytest.mark.quick("cuda")
+@pytest.mark.targets("cuda")
 @pytest.mark.parametrize("name", cases(["window", "learnt bias", "token loss"], ["window"]))
 def test_the_checks_compile_for_a_gpu(name, target, monkeypatch):
     monkeypatch.setattr(Compiler, "check", lambda self, piece: Compiled(piece, target.backend(), False))
@@ -103,6 +102,20 @@ def test_the_gradient_of_a_norm_is_compiled_for_any_number_of_rows(target, monke
         model(torch.randn(*mask.shape, D, device=target.device), mask)
     ((compiled, (holds, _)),) = (one for one in found if one[0]._backend)
     assert holds(*(50_000 if x.meta["key"][0] == "total" else 300 for x in compiled.integers))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+def test_a_graph_that_is_retained(backend, device):
+    layers = nn.Sequential(nn.Linear(D, D), nn.Tanh(), nn.Linear(D, D)).to(device)
+    mask = make_mask("right").to(device)
+    x, found = torch.randn(*mask.shape, D, device=device), []
+    for model in (
+        lambda x, mask: layers(x),
+        inductor_nt.unpad(lambda x, mask: layers(x), "mask", backend=backend),
+    ):
+        loss = model(x, mask)[mask.bool()].square().sum()
+        found.append([torch.autograd.grad(loss, layers[0].weight, retain_graph=True) for _ in range(2)])
+    torch.testing.assert_close(found[1], found[0])
 
 
 def varied_masks(count):

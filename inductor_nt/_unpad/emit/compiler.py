@@ -188,9 +188,12 @@ class Compiled:
         module.recompile()
         compile_id = self.piece.traced.meta.get("compile_id") or CompileId(frame_id=0, frame_compile_id=0)
         _as_from_dynamo(module, self.piece, examples, compile_id)
+        context: Any = TracingContext(mode)
+        # A chunk's backward pass runs at once and once only, so it may write over its logits.
+        context.keeps_saved = not (self.piece.is_part and self.piece.body[-1].meta.get("chunks"))
         with (
             compile_context(CompileContext(compile_id)),
-            tracing(TracingContext(mode)),
+            tracing(context),
             get_metrics_context(),
             chromium_event_timed("dynamo"),
         ):
