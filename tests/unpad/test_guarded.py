@@ -66,6 +66,16 @@ def retained_across_writes(run, mask):
     return h.grad
 
 
+def detached_in_place(run, mask):
+    h = run() + 1
+    view = h[:, 1:]
+    h.retain_grad()
+    h.detach_()
+    view[:, 0].sin().sum().backward(retain_graph=True)
+    assert not (h * 2).requires_grad
+    return h.grad
+
+
 def write_through_numpy(run, mask):
     h = run().detach()
     h[0, :2].numpy()[:] = 7
@@ -148,6 +158,7 @@ PROGRAMS = [
     gradient_through_a_checkpoint,
     write_through_data_is_not_counted,
     retained_across_writes,
+    detached_in_place,
     write_through_numpy,
     set_data,
     as_a_leaf,

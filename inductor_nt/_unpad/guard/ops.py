@@ -35,6 +35,8 @@ def apply(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return result
     tensors: list[Any] = []
     op = Op(func, args, kwargs, tensors)
+    if func is aten.detach_.default and isinstance(args[0], Wrapper) and args[0].parent is None:
+        return releases.detach(args[0])
     given, tensors = tensors, list(map(tensor.current, tensors))
     if not any(isinstance(x, Wrapper) for x in tensors):
         return op(tensors)
@@ -227,8 +229,6 @@ def _write(op: Op, tensors: list[Any], target: Tensor) -> Any:
         if isinstance(target, Wrapper) and torch.Tag.inplace_view in func.tags:
             tensor.settle(target)
             releases.release([target])
-            if isinstance(target, Wrapper) and func is aten.detach_.default:
-                return releases.detach_both(target)
             return op([target, *map(tensor.plain, tensors[1:])])
         return op(list(map(tensor.plain, tensors)))
     if torch.Tag.pointwise in func.tags:  # It raises if the result does not fit the shape or the dtype.

@@ -52,11 +52,15 @@ def _forward(x: Wrapper, own: Tensor) -> None:
         x.live, x.history, x.has_moved = own, (x.requires_grad, x.grad_fn), True
 
 
-def detach_both(x: Wrapper) -> Tensor:
-    """For one that has kept its class."""
+def detach(x: Wrapper) -> Tensor:
+    """In place, for one that is no view. Its views keep the history that they have."""
     with Plainly():
-        x.live = live(x).detach_()
-        x.history = False, None
+        for view in x.state.memory.alive():
+            if view.parent is not None:
+                live(view)
+        if x.live is not None:
+            x.live.detach_()
+        x.history, x.sources = (False, None), ()
         return x.detach_()
 
 
