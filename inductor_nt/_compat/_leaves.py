@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.source import AttrSource
+from torch._dynamo.variables import TensorVariable
 from torch._dynamo.variables.builder import VariableBuilder
 
 from .._unpad.run.call import Call
@@ -20,7 +21,20 @@ with torch.inference_mode(False):
     ZERO = torch.tensor(-0.0, dtype=torch.float32, device="cpu", requires_grad=True)
 
 
-def requires_grad_(stock: Callable[..., Any], x: Any, tx: Any, requires_grad: Any = True) -> Any:
+def call_method(stock: Callable[..., Any], x: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    if name == "requires_grad_" and type(x) is TensorVariable and _is_raised(x, tx, *args, **kwargs):
+        vars(tx.output).setdefault("leaves", []).append(x.as_proxy().node.meta["example_value"])
+        if torch.is_grad_enabled():
+            zero = VariableBuilder(tx, AttrSource(tx.import_source(__name__), "ZERO"))(ZERO)
+            x.call_method(tx, "add_", [zero], {})
+            x.requires_grad = True
+        return x
+    return stock(x, tx, name, args, kwargs)
+
+
+def _is_raised(x: Any, tx: Any, requires_grad: Any = True) -> bool:
+    if not Call.active() or hasattr(tx.speculation_log, "needs_leaves"):
+        return False
     example = x.as_proxy().node.meta["example_value"]
     is_raised = (requires_grad is True or requires_grad.as_python_constant()) and not example.requires_grad
     # A hook that does nothing else, on a tensor that shares no memory.
@@ -34,14 +48,7 @@ def requires_grad_(stock: Callable[..., Any], x: Any, tx: Any, requires_grad: An
         and is_own
         and example.is_floating_point()
     )
-    if not (Call.active() and is_raised and is_simple) or hasattr(tx.speculation_log, "needs_leaves"):
-        return stock(x, tx, requires_grad)
-    vars(tx.output).setdefault("leaves", []).append(example)
-    if torch.is_grad_enabled():
-        zero = VariableBuilder(tx, AttrSource(tx.import_source(__name__), "ZERO"))(ZERO)
-        x.call_method(tx, "add_", [zero], {})
-        x.requires_grad = True
-    return x
+    return is_raised and is_simple
 
 
 def check_leaves(output: Any, graph: torch.fx.GraphModule) -> None:

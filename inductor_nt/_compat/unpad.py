@@ -191,8 +191,8 @@ FEATURES = {
             "If such a loop is no loop over experts that `unpad` can rewrite, the frame is traced again with its breaks.",
         ),
         Patch(
-            "torch._dynamo.variables.tensor.TensorVariable.method_requires_grad_",
-            wrap(_leaves.requires_grad_),
+            "torch._dynamo.variables.tensor.TensorVariable.call_method",
+            wrap(_leaves.call_method),
             "In an unpadded model, `requires_grad_()` on a tensor that stays in the graph breaks no graph.",
         ),
     ],
