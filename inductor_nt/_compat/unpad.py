@@ -142,12 +142,13 @@ def _donated(stock: Callable[..., list[int]], *args: Any, **kwargs: Any) -> list
     return [] if keeps_saved and not has_hooks else stock(*args, **kwargs)
 
 
-def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo knows it by this name."""
     own = function_for(cls, args) if Guarded in map(type, args) else cls
     return super(torch.autograd.function._SingleLevelFunction, own).apply(*args, **kwargs)
 
 
-torch._dynamo.eval_frame.skip_code(_apply.__code__)
+torch._dynamo.eval_frame.skip_code(apply.__code__)
 
 # Prefixes, because libraries add methods such as `warning_once`.
 _MESSAGES = ("debug", "info", "warn", "error", "critical")
@@ -214,9 +215,16 @@ FEATURES = {
     "custom functions on guarded tensors": [
         Patch(
             "torch.autograd.function._SingleLevelFunction.apply",
-            add(classmethod(_apply)),
+            add(classmethod(apply)),
             "A custom function that is given a guarded tensor may write it into buffers of its own.",
-        )
+            until="2.14",
+        ),
+        Patch(
+            "torch.autograd.function.Function.apply",
+            add(classmethod(apply)),
+            "The same, where no Python comes before it.",
+            since="2.14",
+        ),
     ],
     "RNNs under unpad": [
         Patch(
