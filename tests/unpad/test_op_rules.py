@@ -83,6 +83,8 @@ STAY_PADDED = {
     "nn.functional.local_response_norm": "it views S as part of a dim that it pools",
     "geqrf lu": "torch cannot tell the shape of the result without the data",
     "chalf hash_tensor": "torch cannot index the dtype of the result",
+    "nn.functional.scaled_dot_product_attention": "the sample's keys have fewer dims than its queries",
+    "linalg.matrix_rank": "the sample has a tolerance for each matrix",
     "zero_": "it only writes",
 }
 

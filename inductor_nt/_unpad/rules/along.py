@@ -79,7 +79,16 @@ class Along(Rule):
         results = node.meta["val"] if is_tuple(node) else [value(node)]
         change = rank(node) - count if len({result.dim() for result in results}) == 1 else None
         # How an operand of a lower rank lines up may depend on the dim, or on sizes.
-        if any(0 < rank(x) < count for x in lined) and read != list(range(count - len(read), count)):
+        is_from_end = type(named := self.along()) is int and named < 0 and 1 not in map(rank, lined)
+        is_last = read == list(range(count - len(read), count))
+        if any(0 < rank(x) < count for x in lined) and not (is_last or is_from_end):
+            return None
+        # A tolerance for each matrix lines up with the leading dims.
+        if (
+            self.row
+            and self.row.needs == "matrix"
+            and any(wide_dims(x) for x in self.operands if x not in lined)
+        ):
             return None
 
         def target(dim: int) -> int | None:
@@ -103,7 +112,13 @@ class Along(Rule):
         return [first, *(dims[count - rank(x) :] if x in lined[1:] else whole(x) for x in self.operands[1:])]
 
     def needs_exact(self) -> Collection[Node]:
-        return self.operands if self.row and self.row.needs == "matrix" else super().needs_exact()
+        """A view cannot be made zero where only one of the two numbers that it joins is in doubt."""
+        is_joining = name_of(self.node) == "view_as_complex"
+        return (
+            self.operands
+            if is_joining or (self.row and self.row.needs == "matrix")
+            else super().needs_exact()
+        )
 
     def dense(self, facts: Facts, given: list[Proxy], flags: Sequence[Fact | None]) -> Proxy:
         """As for an elementwise op, no operand gets a gradient from where zeros stand in for another."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from torch.fx import Node
 
@@ -92,10 +93,15 @@ class OverClasses(Rule):
         fails = (counted & ~values.spread(scores).squeeze(1)).any()
         rewrite.doubts.require(fails, Leak(scores, self.node, self.complaint()))
         rows = values.take(labels, scores, (0, *range(2, rank(scores))))
-        values.computed[self.node] = values.repeat(
-            self.node, [values.rows[scores], rows, *map(values.dense, weight)]
+        values.computed[self.node] = self.packed(
+            values, [values.rows[scores], rows, *map(values.dense, weight)]
         )
         return True
+
+    def packed(self, values: Any, rows: list[Proxy]) -> Proxy:
+        """With four dims, the gradient of ``nll_loss`` takes only contiguous scores."""
+        scores = rows[0].contiguous() if rank(self.operands[0]) == 4 else rows[0]
+        return values.repeat(self.node, [scores, *rows[1:]])
 
     def complaint(self) -> str:
         return "a padded position has a label that is not ignored"

@@ -44,7 +44,10 @@ class Move(Rule):
 
     def move(self, values: Values, facts: Sequence[Any], fill: Any) -> Fact:
         indices = [values.dense(index) for index in self.operands[1:]]
-        moved = values.repeat(self.node, [facts[0].expand(self.sizes_to_move()), *indices], is_shared=True)
+        wide = facts[0].expand(self.sizes_to_move())
+        if op_of(self.node) is aten.take_along_dim and arguments(self.node)["dim"] is None:
+            wide = wide.contiguous()  # It views its operand as one dim.
+        moved = values.repeat(self.node, [wide, *indices], is_shared=True)
         return moved if is_tuple(self.node) else values.call(runtime.compacted, moved)
 
     def sizes_to_move(self) -> list[Any]:

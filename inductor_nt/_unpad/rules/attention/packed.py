@@ -184,8 +184,8 @@ class Fused(Attention):
             yield x, key, (*range(rank(key) - rank(x), rank(key) - 2), None, rank(key) - 2)[-rank(x) :]
 
     def runs_on_rows(self, position: int) -> bool:
-        """Where S is a leading dim, each position attends among its own parts."""
-        return position < rank(self.node) - 2
+        """Where S is a leading dim, each position attends among its own parts. Grouped heads may be that dim."""
+        return position < rank(self.node) - 2 and not self.is_grouped
 
     def reads(self, facts: Facts, flags: Sequence[Fact | None]) -> Fact:
         """A key that a known mask hides is not read, nor is its value."""
