@@ -19,11 +19,11 @@ DEPTH, D = 6, 4
 def copies(monkeypatch):
     """The layers that got a copy of a trace."""
     import inductor_nt._unpad.run.runner  # noqa: F401
-    from inductor_nt._compat.layers import _Trace
+    from inductor_nt._compat._traces import Trace
 
-    found, stock = [], _Trace.copied_for
+    found, stock = [], Trace.copied_for
     monkeypatch.setattr(
-        _Trace, "copied_for", lambda trace, layer: (stock(trace, layer), found.append(layer))[0]
+        Trace, "copied_for", lambda trace, layer: (stock(trace, layer), found.append(layer))[0]
     )
     return found
 
