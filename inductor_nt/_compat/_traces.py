@@ -141,8 +141,9 @@ class Trace:
         self.key = layer.read()  # Some arguments have become known.
         others, output = {id(part) for one in layer.siblings for part in one.modules()}, layer.output
         others -= set(map(id, layer.module.modules()))
-        modules = (x for x in _within(list(handled)).values() if issubclass(type(x), _MODULE))
-        require(others.isdisjoint(id(x.value) for x in modules))
+        handled = _within(list(handled)).values()
+        require(others.isdisjoint(id(x.value) for x in handled if issubclass(type(x), _MODULE)))
+        require(not _tell_apart(handled, layer.module))
         self.guards = [guard for guard in output.guards if layer.owns(guard.originating_source)]
         self.ordered = list(filter(layer.owns, output.guard_on_key_order))
         self.taken = {x for node in nodes for x in node.all_input_nodes}.difference(nodes)
@@ -230,6 +231,16 @@ class Trace:
             return TupleVariable(list(map(built, x))) if type(x) is tuple else found.get(x, x)
 
         return built(self.result)
+
+
+def _tell_apart(handled: Iterable[Any], module: torch.nn.Module) -> bool:
+    """Dynamo takes an object's hash and its text from the real one, with no guard."""
+    if any(type(x).__name__ == "FakeIdVariable" or vars(x).get("fn") is hash for x in handled):
+        return True
+    constants = [x.value for x in handled if type(x) is ConstantVariable]
+    hashes = set(map(object.__hash__, module.modules()))
+    texts = list(map(str, module.modules())) if any(vars(x).get("fn") is str for x in handled) else []
+    return any(x in hashes if type(x) is int else any(text in str(x) for text in texts) for x in constants)
 
 
 def _like(x: torch.Tensor) -> torch.Tensor:

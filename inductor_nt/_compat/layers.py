@@ -1,8 +1,8 @@
 """Dynamo traces the first layers of a stack, and copies their nodes and guards for the others.
 
-A trace serves as a model only if it has changed nothing in Python and handled no part of another layer, and once a
-second layer has given the same nodes. It is copied for a layer with the same structure, for which its guards hold, and
-whose arguments are alike. Anything else is traced as usual, as is a layer that writes to a KV cache.
+A trace serves as a model only if it has changed nothing in Python, handled no part of another layer and no hash or text
+of its own, and once a second layer has given the same nodes. It is copied for a layer with the same structure, for which
+its guards hold, and whose arguments are alike. Anything else is traced as usual, as is a layer that writes to a KV cache.
 """
 
 from __future__ import annotations

@@ -58,6 +58,9 @@ class Layer(nn.Module):
     def forward(self, x, *extra):
         return self.inner(self, (x + self.linear(x).tanh() * self.scale), *extra)
 
+    def extra_repr(self):
+        return f"number {self.number}"
+
 
 class Stack(nn.Module):
     def __init__(self, inner=lambda m, x, *extra: x, before=lambda m, number, x: (), change=None):
@@ -108,6 +111,7 @@ DIFFERENCES = {
         True,
     ),
     "its identity": ({"inner": lambda m, x: x * (1 + (m is m.shared.layers[4]))}, False),
+    "its text": ({"inner": lambda m, x: -x if "number 4" in str(m) else x}, False),
     "an argument": (
         {"inner": lambda m, x, a: x * a, "before": lambda m, number, x: (1 + (number == 4),)},
         True,
@@ -169,6 +173,15 @@ def test_a_layer_that_differs_is_traced(name, copies):
     (options, is_copied), mask = DIFFERENCES[name], make_mask("right")
     Pair(Stack(**options), backend="eager").check((torch.randn(*mask.shape, D), mask), {}, lambda y: y)
     assert bool(copies) == is_copied
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore:inductor_nt.unpad")
+def test_a_layer_is_known_by_its_hash():
+    model, mask = Stack(lambda m, x: -x if hash(m) == m.shared.hash else x), make_mask("right")
+    model.shared.hash, x = hash(model.layers[4]), torch.randn(*mask.shape, D)
+    want = model(x, mask)
+    torch.testing.assert_close(inductor_nt.unpad(model, backend="eager")(x, mask), want)
 
 
 class Counting(torch.overrides.TorchFunctionMode):
