@@ -77,3 +77,53 @@ def test_programs(monkeypatch):
             layer.zero_grad()
             results.append([*program(one(x, mask), mask, seed), layer.weight.grad])
         torch.testing.assert_close(results[1], results[0], msg=lambda text, seed=seed: f"seed {seed}: {text}")
+
+
+def hook_first(x, penalty):
+    x.register_hook(lambda grad: grad * 3)
+    return penalty().backward()
+
+
+def retained_later(x, penalty):
+    total = penalty()
+    x.retain_grad()
+    total.backward()
+    return x.grad
+
+
+ASKING = {
+    "a hook": hook_first,
+    "retain_grad": retained_later,
+    "autograd.grad": lambda x, penalty: torch.autograd.grad(penalty(), x),
+    "nobody": lambda x, penalty: penalty().backward(),
+}
+
+
+@pytest.mark.parametrize("asking", ASKING)
+@pytest.mark.parametrize(
+    "op", [torch.sin, torch.tanh, lambda x: x.softmax(-1)], ids=["sin", "tanh", "softmax"]
+)
+def test_a_gradient_of_second_order_is_whole_or_refused(op, asking):
+    layer, mask = nn.Linear(3, 4).double(), make_mask("right")
+    x = torch.randn(*mask.shape, 3, dtype=torch.double)
+
+    def model(x, attention_mask):
+        return layer(x)
+
+    def run(one):
+        layer.zero_grad()
+        y = op(one(x, mask))
+
+        def penalty():
+            total = y[mask.bool()].pow(3).sum()
+            return torch.autograd.grad(total, layer.weight, create_graph=True)[0].square().sum()
+
+        return ASKING[asking](y, penalty), layer.weight.grad
+
+    ours = inductor_nt.unpad(model, backend="eager")
+    if op is torch.sin or asking == "nobody":
+        torch.testing.assert_close(run(ours), run(model))
+    else:
+        with pytest.raises(RuntimeError, match="a gradient of a gradient cannot reach"):
+            run(ours)
+    torch.testing.assert_close(run(inductor_nt.unpad(model, backend="eager", padding="computed")), run(model))

@@ -124,12 +124,16 @@ class Wrap(torch.autograd.Function):
     def forward(ctx: Any, made: list[Any], wanted: list[int], *tensors: Tensor) -> Any:
         ctx.set_materialize_grads(False)
         ctx.parts, ctx.wanted = [(x.state.cell, x.state.form.holding(None)) for x in made], wanted
+        ctx.watched, ctx.bypassed = set(), set()
         return tuple(made)
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, *grads: Any) -> Any:
         own, rest, parts = [], {}, ctx.parts
+        if torch.is_grad_enabled():
+            ctx.bypassed = {at for at in range(len(parts)) if _saves_result(ctx.next_functions[at][0])}
+            _refuse_if(ctx.bypassed & ctx.watched)
         if (
             not torch._C._autograd._get_current_graph_task_keep_graph()
         ):  # A loss that is kept must hold no copies.
@@ -156,6 +160,32 @@ class Wrap(torch.autograd.Function):
             parts[0][0].step.gradients(rest, ctx.wanted) if rest and ctx.wanted else [None] * len(ctx.wanted)
         )
         return None, None, *own, *others
+
+
+def observe(x: Tensor, is_for_good: bool) -> None:
+    """Somebody asks for its gradient. One of second order goes from an op's saved result to the data, past `x`."""
+    node: Any = x.grad_fn
+    if type(node) is Wrap._backward_cls:  # type: ignore[attr-defined]
+        _refuse_if(x.output_nr in node.bypassed)
+        node.watched.update([x.output_nr] * is_for_good)
+
+
+def _saves_result(node: Any) -> bool:
+    """Or the op of whose result it gives a view."""
+    while node is not None and not isinstance(node, torch.autograd.function.BackwardCFunction):
+        saved = [name for name in dir(node) if name.startswith("_raw_saved_")]
+        if saved or len(node.next_functions) != 1:
+            return "_raw_saved_result" in saved
+        node = node.next_functions[0][0]
+    return False
+
+
+def _refuse_if(is_bypassed: Any) -> None:
+    if is_bypassed:
+        raise RuntimeError(
+            "inductor_nt.unpad: a gradient of a gradient cannot reach a hook, retain_grad or autograd.grad at a tensor "
+            'whose padded positions were skipped. Pass padding="computed" or padding="zeros" to unpad.'
+        )
 
 
 def rebase(x: Tensor, new: Tensor) -> None:

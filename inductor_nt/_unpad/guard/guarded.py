@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_any_only, tree_map_only
 
 from ..capture.whole import by_whole_ops
-from . import ops, recipes, releases, steps, tensor
+from . import gradients, ops, recipes, releases, steps, tensor
 from .form import is_alias
 from .tensor import State, Wrapper
 
@@ -93,7 +93,10 @@ torch._dynamo.eval_frame.skip_code(Guarded.__torch_function__.__code__)
 
 @torch.compiler.disable
 def _on_history(func: Any, args: Any, kwargs: Any) -> Any:
-    return func(releases.in_history(args[0]), *args[1:], **kwargs)
+    x = releases.in_history(args[0])
+    if func in (Tensor.register_hook, Tensor.retain_grad):
+        gradients.observe(x, is_for_good=True)
+    return func(x, *args[1:], **kwargs)
 
 
 @torch.compiler.disable
@@ -102,6 +105,8 @@ def _backward(func: Any, args: Any, kwargs: Any) -> Any:
     with Plainly():
         args, kwargs = tree_map_only(Guarded, releases.in_history, (args, kwargs))
         tree_map_only(Guarded, recipes.watch, (args, kwargs))
+        wanted = args[1] if func is torch.autograd.grad else kwargs.get("inputs")
+        tree_map_only(Guarded, lambda x: gradients.observe(x, is_for_good=False), wanted)
         args = tree_map_only(Guarded, tensor.for_backward, args[0]), *args[1:]
         if func is torch.autograd.grad and not kwargs.get("materialize_grads"):
             args = args[0], tree_map_only(Guarded, _edge, args[1]), *args[2:]
