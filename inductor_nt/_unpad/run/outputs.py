@@ -63,9 +63,14 @@ def run_graph(
     padded: Callable[[], Plan],
 ) -> list[Any]:
     given, graph = verdict.added_to(inputs.given()) | dict(choice.inputs), choice.built.graph
+    meta = plan.setting.traced.meta
     has_guards = any(one.is_guarded and number not in verdict.exact for number, one in enumerate(plan.exits))
-    step = _GraphStep(call, inputs, given, plan, verdict, choice, lessons, padded) if has_guards else None
+    new_step = functools.partial(_GraphStep, call, inputs, given, plan, verdict, choice, lessons, padded)
+    # The device has been idle since the checks. So unless the graph changes what the step keeps, it goes first.
+    is_early = has_guards and bool(meta["written"] or meta["is_random"])
+    step = new_step() if is_early else None
     results = graph(given)
+    step = new_step() if has_guards and not is_early else step
     call.ran(plan, verdict, choice)
     call.notes += plan.notes
     sizes, ways = plan.sizes(given)
@@ -89,7 +94,7 @@ def run_graph(
                 with node.meta["modes"].entered():
                     x = node.target(x, *args, **kwargs)  # type: ignore[operator]
             outputs[number] = x
-    if plan.setting.traced.meta["has_break"]:
+    if meta["has_break"]:
         _mark(
             call,
             dict(enumerate(inputs.masks)) | {n: one.mask for n, one in verdict.layouts.items()},
