@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ..dims import Dims
 from ..emit.custom import custom_function
 from ..nodes import Proxy, is_size, name_of, shape, value
-from ..rule import Dims, rule_of
+from ..rule import rule_of
 from .rewrite import Rewrite
 
 

@@ -14,8 +14,9 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from ..dims import Dims
 from ..nodes import Factor, Place, hint, is_size, is_tensor, same_size, shape, size_groups
-from ..rule import Dims, Rule, rule_of
+from ..rule import Rule, rule_of
 
 Seed = tuple[Node, Place]
 

@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from ..dims import Dims, Fact, carried
 from ..emit import runtime
 from ..nodes import Proxy, is_tuple, name_of, wide_dims
-from ..rule import Dims, Fact, carried, rule_of
+from ..rule import rule_of
 from .facts import Facts
 
 

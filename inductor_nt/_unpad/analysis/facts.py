@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ..dims import Fact, fold, lift
 from ..emit import runtime
 from ..emit.values import Values
 from ..nodes import Proxy, constant, is_float, is_size, is_tensor, is_tuple, rank, value, wide_dims
-from ..rule import Fact, fold, lift, rule_of
+from ..rule import rule_of
 
 
 def hides(operand: object) -> bool:

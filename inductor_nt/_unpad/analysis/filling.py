@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ..dims import lift
 from ..emit import runtime
 from ..emit.relayout import reordered
 from ..nodes import Place, Proxy, is_tensor, is_tuple, operands, rank, shape, value
-from ..rule import Source, lift, rule_of
+from ..rule import Source, rule_of
 from ..rules.attention.masking import Masking, Side
 from ..rules.attention.packed import Attention
 from .alike import Keys, Unlike

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ..dims import Dims
 from ..emit import chunks
 from ..emit.builder import passes_gradient, reached
 from ..emit.pieces import Piece
 from ..emit.relayout import Copier
 from ..nodes import Proxy, arguments, elements, hint, is_tuple, shape, value
-from ..rule import Dims, rule_of
+from ..rule import rule_of
 from .alike import has_own_gradient
 from .exits import Exit
 from .rewrite import Rewrite

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from ..capture import writes
+from ..dims import Dims, union
 from ..emit import runtime
 from ..emit.builder import Immediate
 from ..emit.values import Packing, Values
 from ..nodes import Proxy, is_float, is_size, is_tensor, is_tuple, shape, wide_dims
-from ..rule import Dims, rule_of, union
+from ..rule import rule_of
 from .blanks import Blanks
 from .doubts import Doubt, Doubts, Extent, Leak
 from .facts import Facts

@@ -17,6 +17,7 @@ from torch.fx.node import map_aggregate
 from ..capture import writes
 from ..capture.coordinates import COUNT, depends_on_count
 from ..capture.normalise import insert
+from ..dims import Dims, whole
 from ..emit.custom import Step, selected
 from ..nodes import (
     SYMBOLS,
@@ -34,7 +35,7 @@ from ..nodes import (
     same_size,
     shape,
 )
-from ..rule import Dims, rule_of, whole
+from ..rule import rule_of
 
 _PICKS, _PUTS = ops("index index_select"), ops("index_put index_add index_copy")
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from ..dims import Dims
 from ..nodes import Factor, Place, Proxy, is_size, is_tuple, operands, rank, shape, stride_order, value
-from ..rule import Dims
 from . import runtime
 from .runtime import Geometry
 

@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 
 from ... import _dims
 from ..analysis.facts import Facts
+from ..dims import Dims, Fact, all_but, union, whole
 from ..nodes import (
     Proxy,
     arguments,
@@ -30,7 +31,7 @@ from ..nodes import (
     value,
     wide_dims,
 )
-from ..rule import Dims, Fact, Rule, all_but, rule_for, rule_of, union, whole
+from ..rule import Rule, rule_for, rule_of
 
 _ROWS = {name.replace(".", "_"): row for row in _dims.TABLE for name in row.names.split()}
 _AFFIXES = r"^(linalg_|fft_|special_|_safe_|_)|_with_indices$"

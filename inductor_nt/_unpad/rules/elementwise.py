@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from ..analysis.facts import Facts, hides
+from ..dims import Dims, Fact, broadcast, lift, union, whole
 from ..emit import runtime
 from ..emit.values import Values
 from ..nodes import (
@@ -26,7 +27,7 @@ from ..nodes import (
     value,
     wide_dims,
 )
-from ..rule import Dims, Fact, Rule, Source, broadcast, lift, rule_for, rule_of, union, whole
+from ..rule import Rule, Source, rule_for, rule_of
 
 # These lack the tag in some release.
 _UNTAGGED = """gelu silu relu relu6 leaky_relu elu selu celu mish softplus hardtanh hardswish hardsigmoid log_sigmoid

@@ -17,9 +17,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..analysis.rewrite import Rewrite
+from ..dims import Dims
 from ..emit.custom import selected
 from ..nodes import arguments, aten, constant, elements, first, hint, is_size, is_tuple, op_of, rank, shape
-from ..rule import Dims, Rule, rule_for, rule_of
+from ..rule import Rule, rule_for, rule_of
 from .along import Along, same_places
 from .moves import counts_up
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 
 from torch.fx import Node
 
+from ..dims import Dims
 from ..emit.custom import custom_function
 from ..nodes import arguments, aten, constant, is_shaped_as, is_tensor, op_of, ops, rank
-from ..rule import Dims, Rule, rule_for, rule_of
+from ..rule import Rule, rule_for, rule_of
 from .along import same_places
 from .elementwise import Elementwise, Sum
 

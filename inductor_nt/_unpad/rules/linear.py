@@ -11,9 +11,10 @@ from torch.fx import Node
 
 from ..analysis.facts import Facts
 from ..capture.normalise import einsum_labels
+from ..dims import Dims, Fact, all_but, broadcast, carried, lift, union, whole
 from ..emit.values import Values
 from ..nodes import Proxy, arguments, constant, elements, hint, operands, rank, shape
-from ..rule import Dims, Fact, Rule, all_but, broadcast, carried, lift, rule_for, union, whole
+from ..rule import Rule, rule_for
 
 
 class Product(Rule):

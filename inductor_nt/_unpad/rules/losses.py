@@ -10,8 +10,9 @@ from torch.fx import Node
 from ..analysis.doubts import Leak
 from ..analysis.facts import Facts
 from ..analysis.rewrite import Rewrite
+from ..dims import Dims, Fact, all_but, whole
 from ..nodes import Proxy, arguments, is_float, operands, rank
-from ..rule import Dims, Fact, Rule, all_but, rule_for, whole
+from ..rule import Rule, rule_for
 from .along import Along
 from .elementwise import Elementwise
 

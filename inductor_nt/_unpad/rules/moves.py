@@ -12,6 +12,7 @@ from torch.fx import Node
 from ..analysis.facts import Facts
 from ..analysis.graph import Analysis
 from ..analysis.rewrite import Rewrite
+from ..dims import Dims, Fact, all_but
 from ..emit import runtime
 from ..emit.values import Values
 from ..nodes import (
@@ -29,7 +30,7 @@ from ..nodes import (
     shape,
     value,
 )
-from ..rule import Dims, Fact, Halo, Rule, Source, all_but, rule_for, rule_of
+from ..rule import Halo, Rule, Source, rule_for, rule_of
 from .along import Along
 from .layouts import place_along, source_at
 

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable
 
 from torch.fx import Node
 
+from ..dims import Dims, all_but, whole
 from ..nodes import arguments, aten, constant, op_of
-from ..rule import Dims, Rule, all_but, rule_for, whole
+from ..rule import Rule, rule_for
 from .along import same_places
 
 

@@ -9,10 +9,11 @@ import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
+from ..dims import Dims, Fact, all_but, broadcast, lift
 from ..emit import runtime
 from ..emit.values import Values
 from ..nodes import Proxy, arguments, aten, rank, shape, size_groups
-from ..rule import Dims, Fact, Rule, all_but, broadcast, lift, rule_for
+from ..rule import Rule, rule_for
 from .moves import Move
 
 

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..analysis.facts import Facts
+from ..dims import Dims, Fact, whole
 from ..nodes import Size, arguments, elements, first, hint, is_size, op_of, ops, rank, shape
-from ..rule import Dims, Fact, Halo, Rule, rule_for, whole
+from ..rule import Halo, Rule, rule_for
 from .along import KeepsPositions, same_places
 
 _PADS = ops("pad constant_pad_nd")

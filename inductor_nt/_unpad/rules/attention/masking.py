@@ -11,10 +11,11 @@ from torch.fx import Node
 
 from ...analysis.doubts import Leak
 from ...analysis.rewrite import Choice, Rewrite
+from ...dims import lift
 from ...emit.runtime import regroup
 from ...emit.values import Packing
 from ...nodes import Proxy, Size, is_float, is_size, shape, value
-from ...rule import lift, rule_of
+from ...rule import rule_of
 from . import runtime
 from .structure import Structure, Term
 from .written_out import Parts

@@ -12,10 +12,11 @@ from ...analysis.doubts import Leak
 from ...analysis.facts import Facts, hides
 from ...analysis.graph import Analysis
 from ...analysis.rewrite import Rewrite
+from ...dims import Dims, Fact, all_but, broadcast, lift, union
 from ...emit.runtime import widened
 from ...emit.values import Values
 from ...nodes import Proxy, Size, arguments, elements, hint, is_float, operands, rank, same_size, shape, value
-from ...rule import Dims, Fact, Rule, Source, all_but, broadcast, lift, rule_for, rule_of, union
+from ...rule import Rule, Source, rule_for, rule_of
 from ..linear import Matmul
 from . import runtime
 from .heads import heads_match, ungrouped

@@ -13,9 +13,10 @@ import torch
 from torch.fx import Node
 
 from ...analysis.facts import Facts, hides
+from ...dims import lift
 from ...emit.runtime import HIDDEN
 from ...nodes import Proxy, arguments, aten, constant, is_size, op_of, ops, rank, shape, value, wide_dims
-from ...rule import lift, rule_of
+from ...rule import rule_of
 from ..moves import counts_up
 
 _COMPARISONS = ops("lt le gt ge eq ne")
