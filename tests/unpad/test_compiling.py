@@ -118,6 +118,24 @@ def test_a_graph_that_is_retained(backend, device):
     torch.testing.assert_close(found[1], found[0])
 
 
+def test_frozen_layers_that_share_a_graph_give_no_history():
+    layers, mask = (
+        nn.ModuleList(nn.Sequential(*(nn.Linear(D, D) for _ in range(20))) for _ in range(5)),
+        make_mask("right"),
+    )
+    layers.requires_grad_(False)[2].requires_grad_()
+
+    def model(x, attention_mask):
+        return [x := layer(x).tanh() * attention_mask[..., None] for layer in layers]
+
+    x = torch.randn(*mask.shape, D)
+    got, want = inductor_nt.unpad(model, backend=Counting())(x, mask), model(x, mask)
+    assert [h.requires_grad for h in got] == [h.requires_grad for h in want]
+    torch.testing.assert_close(
+        *(torch.autograd.grad(hs[-1].sum(), layers[2][0].weight) for hs in (got, want))
+    )
+
+
 def varied_masks(count):
     rng = random.Random(0)
     for number in range(count):

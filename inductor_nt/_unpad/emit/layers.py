@@ -28,6 +28,8 @@ class _Part:
     freed: list[Node] = field(default_factory=list)
     # Where a tensor must ask for a gradient, as it does in another part of its kind.
     raised: list[int] = field(default_factory=list)
+    # What it gives with a history only for that reason.
+    lowered: list[Node] = field(default_factory=list)
     kind: Any = None
 
 
@@ -38,6 +40,8 @@ def _run(parts: Sequence[_Part], values: Values) -> None:
         for at in part.raised if has_grad else ():
             tensors[at] = tensors[at] if tensors[at].requires_grad else tensors[at].detach().requires_grad_()
         values.update(zip(part.given, kind.run([*map(values.__getitem__, kind.integers), *tensors])))
+        for node in part.lowered if has_grad else ():
+            values[node] = values[node].detach()
         for node in part.freed:
             del values[node]
 
@@ -100,10 +104,13 @@ class Layers:
         """One graph serves them all, so it gives what any of them is asked for."""
         wanted = sorted({at for part in alike for at, node in enumerate(part.nodes) if node in part.given})
         raised = [at for at in range(len(alike[0].taken)) if any(part.taken[at] in learnt for part in alike)]
+        # A write gives its aliases a history too, which `learnt` does not show.
+        is_sure = not any(node.meta.get("is_pinned") for node in learnt)
         for part in alike:
             needed, part.given = set(part.given), [part.nodes[at] for at in wanted]
             part.freed += [node for node in part.given if node not in needed]
             part.raised = [at for at in raised if part.taken[at] not in learnt]
+            part.lowered = [node for node in part.given if part.raised and is_sure and node not in learnt]
         kind = self._compiled(self.piece.part(alike[0].nodes, alike[0].taken, alike[0].given), len(alike))
         for part in alike:
             part.kind = kind
