@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+import inductor_nt
+
 from . import zoo
 from .oracle import Pair, make_mask
 
@@ -112,3 +114,19 @@ def test_multiple_choice():
     for side in ("right", "left", "gaps"):
         inputs = {name: x.view(3, 2, -1) for name, x in zoo.batch(side, lengths=(3, 9, 6, 2, 4, 5)).items()}
         assert pair.check((), inputs | {"labels": torch.tensor([0, 1, 1])}, lambda out: out.loss) == (1, [])
+
+
+def test_a_sparse_optimizer_steps_the_entry_that_only_padding_looks_up():
+    mask, found = make_mask("right"), []
+    ids = torch.randint(1, ITEMS, mask.shape) * mask
+    for wrap in (lambda model: inductor_nt.unpad(model, backend="eager"), lambda model: model):
+        torch.manual_seed(0)
+        table, layer = nn.Embedding(ITEMS, D, sparse=True), nn.Linear(D, D)
+        model = wrap(lambda ids, attention_mask, a=table, b=layer: b(a(ids)) * attention_mask[..., None])
+        optimizer = torch.optim.SparseAdam(table.parameters(), 0.1)
+        for real in (torch.ones_like(mask), mask):
+            optimizer.zero_grad()
+            model(ids, real).square().sum().backward()
+            optimizer.step()
+        found.append(table.weight)
+    torch.testing.assert_close(*found)

@@ -160,6 +160,10 @@ class Embedding(Rule):
         table, ids = self.operands
         return [whole(table), all_but(ids, [])]
 
+    def runs_on_rows(self, dim: int) -> bool:
+        """A sparse optimizer steps each entry that was looked up, even if its gradient is zero."""
+        return not (arguments(self.node)["sparse"] and self.node.meta["modes"].grad)
+
     def packed(self, values: Values, rows: list[Proxy]) -> Proxy:
         """The entries that only padding looks up show in no row, so a change to them has to be looked for."""
         table, ids = self.operands
