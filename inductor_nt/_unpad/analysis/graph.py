@@ -7,14 +7,21 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ..capture import writes
 from ..capture.normalise import loosen_views, respell
-from ..nodes import Place, Unsupported, elements, hint, is_float, is_tensor, operands, rank, value
+from ..nodes import Place, Unsupported, arguments, elements, hint, is_float, is_tensor, operands, rank, value
 from ..rule import Pinned, rule_of
 from . import selections
 from .axes import Axes
+
+
+def _draws(node: Node) -> bool:
+    """Attention is tagged as random whether it has dropout or not."""
+    is_op = isinstance(node.target, torch._ops.OpOverload)
+    return rule_of(node).is_random and not (is_op and arguments(node).get("dropout_p") == 0)
 
 
 class Analysis:
@@ -61,6 +68,7 @@ class Analysis:
         ]
         traced.meta |= {"copied": sorted(copied), "watched": [n for n in tensors if n not in copied]}
         traced.meta["is_random"] = any(rule_of(node).is_random for node in graph.nodes)
+        traced.meta["draws"] = any(map(_draws, graph.nodes))
         return analysis
 
     def has_mask(self, node: Node | None) -> bool:

@@ -81,11 +81,12 @@ class Compiler:
         return self.name == "inductor" and self.backend.config.get("triton.cudagraphs") is not False
 
     def replays(self, traced: GraphModule) -> bool:
+        """Dropout follows the cuts, and a cached loss needs the same with gradients as without."""
         meta = traced.meta
         return (
             self.may_replay
             and meta["device"].type in recording.DEVICES
-            and (self.rounds_rows or not meta["modes"].grad)
+            and (self.rounds_rows or not (meta["modes"].grad or meta["draws"]))
         )
 
     def rows_for(self, kept: int, positions: int) -> int:

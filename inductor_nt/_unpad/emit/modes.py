@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
+from torch.fx import GraphModule
+from torch.utils.checkpoint import _CheckpointFrame
 
 
 class Modes(NamedTuple):
@@ -33,6 +37,26 @@ class Modes(NamedTuple):
 def in_checkpoint() -> bool:
     """Whether hooks take the saved tensors, as those of a checkpoint do, which then runs this code again."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def must_repeat(traced: GraphModule) -> bool:
+    """Whether the same inputs must get the same rows later: in a checkpoint, or to draw the same from the same seed."""
+    return traced.meta["draws"] or in_checkpoint()
+
+
+def checkpoints() -> list[_CheckpointFrame]:
+    """Those that this code runs in, or runs again for, from the inside out. Only their hooks know them."""
+    autograd, stack = torch._C._autograd, []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        stack.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    for hooks in reversed(stack):
+        autograd._push_saved_tensors_default_hooks(*hooks)
+    packers = filter(inspect.isfunction, (inspect.unwrap(pack) for pack, _ in stack))
+    own = (pack for pack in packers if pack.__module__ == _CheckpointFrame.__module__)
+    held = (cell.cell_contents for pack in own for cell in pack.__closure__ or ())
+    found = (x() if isinstance(x, weakref.ref) else x for x in held)
+    return [x for x in found if isinstance(x, _CheckpointFrame)]
 
 
 def in_backward() -> bool:

@@ -13,7 +13,7 @@ from ..analysis.demand import Demand
 from ..analysis.rewrite import Rewrite
 from ..analysis.sharing import SHARED, Sharing
 from ..emit.compiler import Compiled, Given, Graph
-from ..emit.modes import in_checkpoint
+from ..emit.modes import in_checkpoint, must_repeat
 from ..guard import tensor
 from ..nodes import Note
 from .prefixes import tree_of
@@ -58,13 +58,14 @@ class Graphs:
     def choose(self, verdict: Any, given: Callable[[], Given]) -> Choice:
         plan = self._plan
         usable = [one.forms for one in self.built if all(map(tuple.__contains__, verdict.forms, one.forms))]
-        # A checkpoint around the call runs it again, and must then get the same graph.
-        is_checkpointed = in_checkpoint()
-        can_defer = self.may_defer and not is_checkpointed and not tensor.is_collecting()
+        # A call that runs again must get the same graph, whatever has been built since.
+        is_fixed = must_repeat(plan.setting.traced)
+        usable = usable[:1] if is_fixed else usable
+        can_defer = self.may_defer and not in_checkpoint() and not tensor.is_collecting()
         demand = plan.demand
         is_narrow = bool(demand and demand.nodes) and (can_defer or not demand.deferred)
         variant = Variant(min(usable) if usable else self._new_forms(verdict.forms), is_narrow)
-        inputs, note = self._shared_inputs(variant, verdict, given, is_checkpointed)
+        inputs, note = self._shared_inputs(variant, verdict, given, is_fixed)
         variant = variant._replace(is_shared=bool(inputs))
         if variant not in self.built:
             self.built[variant] = self._build(variant)

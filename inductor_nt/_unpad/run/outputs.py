@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from ..analysis.heads import OPERAND
 from ..emit.compiler import Given
-from ..emit.modes import in_backward, in_checkpoint
+from ..emit.modes import checkpoints
 from ..emit.runtime import laid_out, picked
 from ..guard import steps, tensor
 from ..guard.deferred import Deferred, Head
@@ -40,17 +40,15 @@ class Lessons:
     def __init__(self) -> None:
         self.exact_outputs: dict[Node, str] = {}
         self.first_call: Any = None
-        self._before: collections.deque[tuple[list[int], dict[Node, str]]] = collections.deque(maxlen=64)
+        self._before = weakref.WeakKeyDictionary[Any, dict[Node, str]]()
 
-    def in_force(self, call: Call) -> dict[Node, str]:
+    def in_force(self) -> dict[Node, str]:
         """A checkpoint runs a call again in the backward pass, and it must then take the course that it took."""
-        if not call.masks or not in_checkpoint():
+        if not (around := checkpoints()):
             return self.exact_outputs
-        key = [x.data_ptr() for x in call.masks.tensors() if type(x) is Tensor and not x.is_floating_point()]
-        if in_backward():
-            return next((then for own, then in reversed(self._before) if own == key), self.exact_outputs)
-        self._before.append((key, dict(self.exact_outputs)))
-        return self.exact_outputs
+        then = next((self._before[one] for one in around if one in self._before), dict(self.exact_outputs))
+        self._before.update(dict.fromkeys(around, then))
+        return then
 
 
 def run_graph(

@@ -114,8 +114,8 @@ class Plan:
         self._checks: dict[bool, Compiled] = {}
         self.graphs = Graphs(self)
         self._successors: dict[tuple[int, ...], Plan] = {}
-        # Which widening passed last, and the checks that failed under them all.
-        self.widening, self.hopeless = 0, set[tuple[int, ...]]()
+        # Which widening to try first, and whether none helped when some checks first failed.
+        self.widenings, self.is_hopeless = dict[bool, int](), dict[tuple[int, ...], bool]()
 
     @functools.cached_property
     def notes(self) -> list[Note]:

@@ -20,6 +20,7 @@ from ..analysis.graph import Analysis
 from ..analysis.sources import with_sources
 from ..capture.trace import trace
 from ..emit.compiler import CompileError, Compiler
+from ..emit.modes import must_repeat
 from ..guard import tensor
 from ..guard.guarded import Guarded
 from ..nodes import Note, Unsupported
@@ -154,22 +155,28 @@ class Region:
         return filled, verdict
 
     def _check(self, plan: Plan, call: Call, inputs: Inputs) -> Verdict:
-        """The widening that passed last is tried first, so that like calls take one sync."""
+        """The widening that passed last is tried first, so that like calls take one sync.
+
+        For a call that must be repeatable it is the one that passed first, which no later call changes.
+        """
         check, verdicts = functools.partial(_verdict, plan, call, inputs), {}
-        for number in dict.fromkeys([plan.widening, *range(len(_WIDENINGS) if plan.made else 0)]):
+        is_fixed = must_repeat(self.traced)
+        first = plan.widenings.get(is_fixed, 0)
+        for number in dict.fromkeys([first, *range(len(_WIDENINGS) if plan.made else 0)]):
             verdict = verdicts[number] = check(_WIDENINGS[number])
-            if not verdict.failed:
-                plan.widening = number
-                # An N of 0 or 1 would be compiled apart.
-                return check(_KEEP_ALL) if any(one.kept < 2 for one in verdict.layouts.values()) else verdict
-            if number == 0 and verdict.failed in plan.hopeless:
+            if not verdict.failed or (number == 0 and plan.is_hopeless.get(verdict.failed)):
                 break
-        plan.widening = 0
-        plan.hopeless.add(verdicts[0].failed)
-        return verdicts[0]
+        if not (is_fixed and is_fixed in plan.widenings):
+            plan.widenings[is_fixed] = 0 if verdict.failed else number
+        if 0 in verdicts and verdicts[0].failed:
+            plan.is_hopeless.setdefault(verdicts[0].failed, bool(verdict.failed))
+        if verdict.failed:
+            return verdicts[0]
+        # An N of 0 or 1 would be compiled apart.
+        return check(_KEEP_ALL) if any(one.kept < 2 for one in verdict.layouts.values()) else verdict
 
     def _plan(self, call: Call, inputs: Inputs, marks_of: Callable[[Tensor], Sequence[Any]]) -> Plan:
-        exact_outputs = self._lessons[call.mode].in_force(call)
+        exact_outputs = self._lessons[call.mode].in_force()
         key = inputs.read(marks_of), *exact_outputs
         if key not in self._plans:
             self._plans[key] = _planned(self._new_plan, inputs, dict(exact_outputs))
