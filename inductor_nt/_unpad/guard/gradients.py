@@ -165,7 +165,8 @@ class Wrap(torch.autograd.Function):
 def observe(x: Tensor, is_for_good: bool) -> None:
     """Somebody asks for its gradient. One of second order goes from an op's saved result to the data, past `x`."""
     node: Any = x.grad_fn
-    if type(node) is Wrap._backward_cls:  # type: ignore[attr-defined]
+    kind: Any = Wrap._backward_cls  # type: ignore[attr-defined]
+    if type(node) is kind:
         _refuse_if(x.output_nr in node.bypassed)
         node.watched.update([x.output_nr] * is_for_good)
 
