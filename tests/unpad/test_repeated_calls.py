@@ -6,11 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import inductor_nt
 from inductor_nt._unpad.emit import recording
 from inductor_nt._unpad.emit.compiler import Compiler
+from inductor_nt._unpad.guard import eager
 
 from . import decoder
 from .oracle import make_mask
@@ -34,6 +35,12 @@ READS = {
     "between two calls on one batch": lambda run: saved(run).mean() + saved(run).square().mean(),
     "between two calls in one checkpoint": lambda run: saved(lambda: run().mean() * run().mean()),
     "in nested checkpoints": lambda run: saved(lambda: saved(run).tanh().mean() + run().mean()),
+    "between two checkpoints of one output": lambda run: (
+        saved(torch.tanh, h := run())[:, 0].sum() + h.mean() + saved(torch.tanh, h).mean()
+    ),
+    "in the second of two checkpoints of one output": lambda run: (
+        saved(torch.tanh, h := run())[:, 0].sum() + saved(lambda: h.tanh() * h.mean()).mean()
+    ),
 }
 
 
@@ -41,6 +48,24 @@ READS = {
 def test_a_read_of_padding(name):
     model, ids = decoder.Decoder(after=lambda m, x, labels: m.other(x)).double(), decoder.batch()["ids"]
     assert_same_gradients(model, lambda one: READS[name](lambda: one(ids, ids != 0, None)))
+
+
+@pytest.mark.parametrize("reads_padding", [False, True])
+def test_a_head_in_a_selective_checkpoint(reads_padding):
+    model, batch = decoder.Decoder(after=lambda m, x, labels: m.other(x)).double(), decoder.batch()
+    products = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+    eager._traced.clear()
+
+    def loss_of(one):
+        def head(h):
+            h = one.head(h).tanh()
+            pooled = h.mean(1) if reads_padding else (h * batch["attention_mask"][..., None]).sum(1)
+            return F.linear(pooled, one.head.weight.T).sin().sum()
+
+        contexts = lambda: create_selective_checkpoint_contexts(products)  # noqa: E731
+        return checkpoint(head, one(**batch), use_reentrant=False, context_fn=contexts)
+
+    assert_same_gradients(model, loss_of)
 
 
 def shifted_loss(m, x, labels):

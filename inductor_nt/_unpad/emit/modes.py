@@ -59,5 +59,6 @@ def checkpoints() -> list[_CheckpointFrame]:
     return [x for x in found if isinstance(x, _CheckpointFrame)]
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def backward_pass() -> int:
+    """Its number, or -1 outside any."""
+    return torch._C._current_graph_task_id()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import rules  # noqa: F401
 from ..analysis.graph import Analysis
@@ -97,7 +98,11 @@ def traced(op: Op, tensors: Sequence[Tensor], forms: Sequence[Form | None], devi
 
     operands = tuple(map(described, tensors, forms))
     key = op.signature(), operands, modes, device, torch.get_default_dtype()
-    found = _traced.pop(key, None) or Traced(op, operands, modes, device)
+    if not (found := _traced.pop(key, None)):
+        with (
+            _disable_current_modes()
+        ):  # A selective checkpoint would keep a result on meta tensors as its own.
+            found = Traced(op, operands, modes, device)
     _traced[key] = found
     if len(_traced) > _MOST_TRACED:
         _traced.popitem(last=False)

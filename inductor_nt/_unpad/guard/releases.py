@@ -41,7 +41,7 @@ def _release(every: Sequence[Wrapper]) -> None:
 
 def _forward(x: Wrapper, own: Tensor) -> None:
     """It keeps its class, and takes the values and the history of its live tensor."""
-    x.state.memory.is_settled = True
+    x.state.memory.settle()
     with Plainly(), torch.enable_grad():
         if x.retains_grad and not x.has_moved:
             own.grad = x.grad

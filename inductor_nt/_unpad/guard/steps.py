@@ -6,14 +6,15 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..emit import runtime
-from ..emit.modes import Modes
+from ..emit.modes import Modes, in_checkpoint
 from .form import Form
 
 _local = threading.local()
@@ -198,9 +199,11 @@ def exact(cell: Cell) -> Tensor:
 
 @contextmanager
 def _replaying() -> Iterator[None]:
+    """A selective checkpoint must not keep these results, since its second run does not ask for them."""
     before, _local.is_replaying = is_replaying(), True
     try:
-        yield
+        with _disable_current_modes() if in_checkpoint() else nullcontext():
+            yield
     finally:
         _local.is_replaying = before
 

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass as Plainly
 
-from ..emit.modes import in_backward, in_checkpoint
+from ..emit.modes import backward_pass, checkpoints
 from . import steps
 from .form import Form, empty_like
 from .gradients import Unwrap, Wrap, rebase, through
@@ -36,9 +36,22 @@ class Memory:
     is_settled: bool = False
     # Whether a plain view has been handed out, through which anybody may write.
     has_escaped: bool = False
-    # Whether a checkpoint has used it unsettled, and so will want it that way again.
-    is_checkpointed: bool = False
+    # Each checkpoint that found it unsettled, as all its runs then must, and the last run that settled it.
+    runs: weakref.WeakKeyDictionary[Any, int | None] | None = None
     members: list[weakref.ref[Wrapper]] = field(default_factory=list)
+
+    def looks_settled(self) -> bool:
+        if not (around := checkpoints()):
+            return self.is_settled
+        self.runs = runs = self.runs or weakref.WeakKeyDictionary()
+        if not self.is_settled:
+            runs.update(dict.fromkeys(around))
+        return all(runs[one] == backward_pass() for one in around if one in runs)
+
+    def settle(self) -> None:
+        self.is_settled = True
+        if self.runs:
+            self.runs.update({one: backward_pass() for one in checkpoints() if one in self.runs})
 
     def alive(self) -> list[Wrapper]:
         found = [
@@ -194,11 +207,7 @@ def is_settled(x: Wrapper) -> bool:
     memory = x.state.memory
     if not memory.is_settled and x.state.is_written():
         settle(x)
-    if in_checkpoint():
-        if in_backward():
-            return memory.is_settled and not memory.is_checkpointed
-        memory.is_checkpointed |= not memory.is_settled
-    return memory.is_settled
+    return memory.looks_settled()
 
 
 def settle(x: Wrapper) -> None:
@@ -207,8 +216,7 @@ def settle(x: Wrapper) -> None:
         exact, target = steps.read(state.cell), state.buffer().data
         with torch.inference_mode(False):
             target.copy_(exact.where(state.form.skipped(), target))  # type: ignore[arg-type]
-    state.memory.is_settled = True
-    state.memory.is_checkpointed &= not in_backward()
+    state.memory.settle()
 
 
 def plain(x: Any) -> Any:
