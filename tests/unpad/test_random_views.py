@@ -63,7 +63,7 @@ def program(h, mask, seed):
 
 @pytest.mark.filterwarnings("ignore:inductor_nt.unpad")
 def test_programs(monkeypatch):
-    monkeypatch.setattr(Lessons, "in_force", lambda self, call: {})  # So that every call skips its padding.
+    monkeypatch.setattr(Lessons, "in_force", lambda self: {})  # So that every call skips its padding.
     layer, mask = nn.Linear(3, 4).double(), make_mask("right")
     x = torch.randn(*mask.shape, 3, dtype=torch.double)
 

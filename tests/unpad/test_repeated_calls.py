@@ -38,6 +38,9 @@ READS = {
     "between two checkpoints of one output": lambda run: (
         saved(torch.tanh, h := run())[:, 0].sum() + h.mean() + saved(torch.tanh, h).mean()
     ),
+    "of views in a checkpoint": lambda run: saved(
+        lambda h: torch.cat([h[:, 1:], h[:, :1]], 1).mul(h).mean(), run()
+    ),
     "in the second of two checkpoints of one output": lambda run: (
         saved(torch.tanh, h := run())[:, 0].sum() + saved(lambda: h.tanh() * h.mean()).mean()
     ),

@@ -166,6 +166,9 @@ def unwrap(x: Wrapper, as_dense: bool = False) -> Form:
             form = form.as_dense()
             if form.data.stride() != x.stride():
                 form = form.holding(state.buffer() if state.base else _with_strides(form.data, x.stride()))
+        if state.memory.is_settled and form.layout is None:  # A checkpoint's second run wants it as it was.
+            data, strides = form.like_data(form.data), form.data.stride()
+            form = form.holding(data if 0 in strides else _with_strides(data, strides))
         if not (torch.is_grad_enabled() and x.requires_grad):
             return form
         return form.holding(Unwrap.apply(x, form, None))
