@@ -99,9 +99,8 @@ def traced(op: Op, tensors: Sequence[Tensor], forms: Sequence[Form | None], devi
     operands = tuple(map(described, tensors, forms))
     key = op.signature(), operands, modes, device, torch.get_default_dtype()
     if not (found := _traced.pop(key, None)):
-        with (
-            _disable_current_modes()
-        ):  # A selective checkpoint would keep a result on meta tensors as its own.
+        # A selective checkpoint would keep a result on meta tensors as its own.
+        with _disable_current_modes():
             found = Traced(op, operands, modes, device)
     _traced[key] = found
     if len(_traced) > _MOST_TRACED:
