@@ -135,6 +135,19 @@ def test_across_graph_breaks(view, mode):
         check(lambda x: across_breaks(x, VIEWS[view]), FORMS["packed"], compiled(), mode == "train")
 
 
+@pytest.mark.parametrize("is_early", [False, True], ids=["view afterwards", "view within"])
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_view_is_read_after_inference_mode(view, is_early):
+    form, values = FORMS["packed"], FORMS["packed"].values()
+    with torch.inference_mode():
+        x = form.njt(values.clone(), *form.layout("cpu"))
+    with torch.inference_mode(is_early):
+        y = VIEWS[view](x)
+    want = [VIEWS[view](s[None]) * 2 for s in form.split(values.double())]
+    assert_matches(flat(y * 2), joined(want, y))
+    assert_matches((y.values() if y.is_nested else y).sum() * 2, joined(want, y).sum())
+
+
 @pytest.mark.parametrize("train", full_but([False, True], False))
 @pytest.mark.parametrize("view", full_but(VIEWS, "tail", "view of a column"))
 def test_a_view_that_leaves_or_enters_a_graph(view, train):

@@ -147,7 +147,9 @@ def replayed_values(x: Tensor) -> Tensor:
         return _untracked_values(x)
 
 
-def _untracked_values(x: Tensor) -> Tensor:
+def _untracked_values(x: Any) -> Tensor:
+    if x._values.is_inference() and not x.is_inference():  # Stock's view, made outside inference mode.
+        return x._values.detach()
     with torch._C._AutoDispatchBelowAutograd():  # Where complex values would be refused.
         return torch._nested_get_values(x)  # type: ignore[attr-defined]
 
