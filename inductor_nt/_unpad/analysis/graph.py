@@ -67,7 +67,6 @@ class Analysis:
             "written"
         ]
         traced.meta |= {"copied": sorted(copied), "watched": [n for n in tensors if n not in copied]}
-        traced.meta["is_random"] = any(rule_of(node).is_random for node in graph.nodes)
         traced.meta["draws"] = any(map(_draws, graph.nodes))
         return analysis
 

@@ -168,7 +168,8 @@ def observe(x: Tensor, is_for_good: bool) -> None:
     kind: Any = Wrap._backward_cls  # type: ignore[attr-defined]
     if type(node) is kind:
         _refuse_if(x.output_nr in node.bypassed)
-        node.watched.update([x.output_nr] * is_for_good)
+        if is_for_good:
+            node.watched.add(x.output_nr)
 
 
 def _saves_result(node: Any) -> bool:

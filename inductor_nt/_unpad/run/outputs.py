@@ -65,7 +65,7 @@ def run_graph(
     has_guards = any(one.is_guarded and number not in verdict.exact for number, one in enumerate(plan.exits))
     new_step = functools.partial(_GraphStep, call, inputs, given, plan, verdict, choice, lessons, padded)
     # The device has been idle since the checks. So unless the graph changes what the step keeps, it goes first.
-    is_early = has_guards and bool(meta["written"] or meta["is_random"])
+    is_early = has_guards and bool(meta["written"] or meta["draws"])
     step = new_step() if is_early else None
     results = graph(given)
     step = new_step() if has_guards and not is_early else step
@@ -155,7 +155,7 @@ class _GraphStep(Step):
             if getattr(args[number], "requires_grad", False):
                 args[number] = args[number].detach()
         watched = Watched([args[number] for number in meta["watched"] if number not in self._entries])
-        super().__init__(args, watched, inputs.device, meta["is_random"])
+        super().__init__(args, watched, inputs.device, meta["draws"])
 
     def recompute(self, found: Any) -> None:
         self._originals.check()
