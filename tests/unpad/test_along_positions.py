@@ -105,8 +105,9 @@ def test_a_convolution_runs_on_kept_positions(name):
 
 
 @pytest.mark.full
-def test_convolutions_under_inductor():
-    assert run(None, "gaps", Pair(Model(subsampled), backend="inductor")) == (1, [])
+@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+def test_convolutions_under_inductor(device):
+    assert run(None, "gaps", Pair(Model(subsampled).to(device), backend="inductor")) == (1, [])
 
 
 @pytest.mark.parametrize("name", cases(CAUSAL, ["cut afterwards"]))

@@ -100,8 +100,8 @@ def test_a_loop_runs_on_rows(name):
 
 @pytest.mark.full
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_layers_compile_and_an_expert_may_get_no_token(backend):
-    model = Mixture(by_index_add, is_deep=True)
+def test_layers_compile_and_an_expert_may_get_no_token(backend, device):
+    model = Mixture(by_index_add, is_deep=True).to(device)
     pair = Pair(model, backend=backend)
     assert run(None, "left", pair) == (1, [])
     for one in (pair.padded, pair.ours):

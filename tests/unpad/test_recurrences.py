@@ -37,8 +37,8 @@ class Recurrent(nn.Module):
 
 
 def run(pair, side="right", may_read=False, **shape):
-    mask = make_mask(side, **shape)
-    x = torch.randn(*mask.shape, D, requires_grad=True)
+    mask = make_mask(side, **shape).to(next(pair.padded.parameters()).device)
+    x = torch.randn(*mask.shape, D, requires_grad=True, device=mask.device)
     return pair.check((x, mask), {}, lambda y: y[mask.bool()] if y.dim() == 3 else y, may_read)
 
 
@@ -293,6 +293,13 @@ def test_one_warning_names_the_line_and_the_remedy():
         model(*tagged()), model(*tagged())
     (message,) = [str(one.message) for one in caught if "unpad" in str(one.message)]
     assert all(part in message for part in ("bidirectional", "self.lstm(x)", "pack_padded_sequence"))
+
+
+@full
+@pytest.mark.parametrize("name", ["LSTM", "GRU on an argument, time first"])
+@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+def test_a_forward_rnn_under_inductor(name, device):
+    assert run(Pair(FORWARD[name]().to(device), backend="inductor")) == (1, [])
 
 
 @full

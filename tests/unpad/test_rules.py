@@ -33,9 +33,9 @@ class Model(nn.Module):
 
 
 def run(rest, side, pair=None, **shape):
-    mask = make_mask(side, **shape)
-    x = torch.randn(*mask.shape, D, requires_grad=True)
     pair = pair or Pair(Model(rest))
+    mask = make_mask(side, **shape).to(next(pair.padded.parameters()).device)
+    x = torch.randn(*mask.shape, D, requires_grad=True, device=mask.device)
     return pair.check((x, mask), {}, lambda y: y[mask.bool()] if y.shape == x.shape else y)
 
 
