@@ -31,6 +31,12 @@ def kernel_times(call: Callable[[], Any]) -> list[tuple[str, float]]:
     ]
 
 
+def peak_bytes() -> int:
+    """Since the last reset, with what CUDA graphs hold, which torch does not count as allocated."""
+    pooled = (x for x in torch.cuda.memory_snapshot() if any(x["segment_pool_id"]))
+    return torch.cuda.max_memory_allocated() + sum(x["total_size"] - x["allocated_size"] for x in pooled)
+
+
 @functools.cache
 def _evictor_kernels(device: torch.device) -> set[str]:
     return {name for name, _ in kernel_times(_evictor(device))}

@@ -23,6 +23,7 @@ from . import processes
 from .job_forms import ANSWERS, MODELS, attend_by_positions
 from .processes import Job, Record
 from .report import cell, markdown
+from .timing import peak_bytes
 
 CONTENDERS = {
     "SFT": ("TRL", "TRL, padding-free", "ours, unpad"),
@@ -179,7 +180,7 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
         except Exception as error:
             return processes.failure(job, error)
         record = {"wall_us": round((times[-1] - times[-1 - _TIMED]) / _TIMED * 1e6), "result": result}
-        return record | ({"peak_bytes": torch.cuda.max_memory_allocated()} if device.type == "cuda" else {})
+        return record | ({"peak_bytes": peak_bytes()} if device.type == "cuda" else {})
 
     return timer
 

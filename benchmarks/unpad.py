@@ -20,7 +20,7 @@ from inductor_nt import ops
 from . import processes
 from .processes import Job, Record
 from .report import cell, markdown
-from .timing import kernel_times
+from .timing import kernel_times, peak_bytes
 
 BATCHES = 8
 _NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
@@ -146,7 +146,7 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
         record = {"wall_us": (time.perf_counter() - start) * 1e6 / len(given), "compile_s": seconds}
         record["fill"] = sum(int(mask.sum()) for _, mask in given) / sum(mask.numel() for _, mask in given)
         if device.type == "cuda":
-            record["peak_bytes"] = torch.cuda.max_memory_allocated()
+            record["peak_bytes"] = peak_bytes()
             record["kernel_us"] = sum(duration for _, duration in kernel_times(epoch)) / len(given)
         return {key: round(figure, 2) for key, figure in record.items()}
 

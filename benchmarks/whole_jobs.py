@@ -20,7 +20,7 @@ import torch
 from . import job_forms, processes
 from .processes import Job, Record
 from .report import cell, markdown
-from .timing import kernel_times
+from .timing import kernel_times, peak_bytes
 
 _USUAL = ("padded, eager", "flat, eager", "by hand", "ours, unpad")
 CONTENDERS = {
@@ -95,7 +95,7 @@ def _prepare(caches: str, job: Job, device: torch.device) -> Callable[[], Record
             "wall_us": round(min(epochs) / steps * 1e6),
             "stalls_s": round(epochs[0] - min(epochs), 1),
         }
-        record |= {"peak_bytes": torch.cuda.max_memory_allocated(), "fill": round(form.fill(job.case), 2)}
+        record |= {"peak_bytes": peak_bytes(), "fill": round(form.fill(job.case), 2)}
         if len(epochs) > 2 * _ROUNDS:
             record["kernel_us"] = round(sum(duration for _, duration in kernel_times(epoch)) / steps)
         return record

@@ -67,6 +67,8 @@ class Rule:
     may_clear = False
     # It must run as it is, because of a write.
     is_pinned = False
+    # Although it is a product, it waits for the device, which a CUDA graph cannot.
+    waits = False
     # Several ops that keep positions apart only together, with `emit` and `links` for each of them.
     joint: Any = None
     # Of a reshape, which has no `dims`.

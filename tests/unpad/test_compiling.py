@@ -100,7 +100,7 @@ def test_the_gradient_of_a_norm_is_compiled_for_any_number_of_rows(target, monke
     model = inductor_nt.unpad(lambda x, attention_mask: layers(x), backend=target.backend())
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
         model(torch.randn(*mask.shape, D, device=target.device), mask)
-    ((compiled, (holds, _)),) = (one for one in found if one[0]._backend)
+    ((compiled, (holds, _)),) = (one for one in found if one[0].backend)
     assert holds(*(50_000 if x.meta["key"][0] == "total" else 300 for x in compiled.integers))
 
 

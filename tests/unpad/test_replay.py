@@ -8,10 +8,9 @@ import torch
 
 import inductor_nt
 from inductor_nt._unpad.emit import recording
-from inductor_nt._unpad.emit.compiler import Compiler
-from inductor_nt._unpad.emit.replay import rounded
+from inductor_nt._unpad.emit.edges import rounded
 
-from . import zoo
+from . import test_sharing, zoo
 from .oracle import cases
 
 MODELS = {
@@ -20,28 +19,6 @@ MODELS = {
     "windows": lambda: zoo.build("modernbert", "", num_hidden_layers=7),
 }
 LENGTHS = [(3, 11, 6), (9, 4, 8), (2, 17, 4), (5, 5, 12), (30, 30, 9), (3, 11, 6), (7, 2, 6, 6)]
-
-
-@pytest.fixture
-def replays(device, monkeypatch):
-    """Counts them. On the CPU a recording is the function itself, and every spare row holds NaN."""
-    counted, record = [], recording.Arena.record
-    if device.type == "cpu":
-        like = recording.Arena.like
-        record = lambda self, run: run  # noqa: E731
-        monkeypatch.setattr(recording.Arena, "like", lambda *args: like(*args).fill_(torch.nan))
-        monkeypatch.setattr(recording, "DEVICES", {"cpu"})
-        monkeypatch.setattr(recording, "most_rows", lambda matrices, device: 64)
-        monkeypatch.setattr(recording, "stream_of", lambda device: 0)
-        monkeypatch.setattr(Compiler, "may_replay", True)
-
-    def counting(self, run):
-        replay = record(self, run)
-        return lambda: (counted.append(1), replay())
-
-    monkeypatch.setattr(recording.Arena, "record", counting)
-    monkeypatch.setattr(recording, "is_safe", lambda: True)  # pytest-xdist has threads.
-    return counted
 
 
 def pair(name, device):
@@ -66,7 +43,7 @@ def test_replays_give_the_padded_values_and_overwrite_none(name, device, replays
     padded, ours = pair(name, device)
     batches = [inputs(lengths, device) for lengths in LENGTHS]
     outputs = [ours(**given).last_hidden_state for given in batches]
-    assert len(replays) >= 4
+    assert len(replays) >= 3
     for given, output in zip(batches, outputs):
         torch.testing.assert_close(
             output[given["attention_mask"].bool()], real(padded, given), rtol=1e-3, atol=1e-3
@@ -86,16 +63,24 @@ def test_replays_follow_weights_that_change_or_move(device, replays):
     for change in (lambda x: x.data.mul_(1.5), lambda x: setattr(x, "data", x.data * 0.5)):
         for model in (padded, ours):
             change(model.encoder.layer[1].output.dense.weight)
-        for _ in range(3):
+        for _ in range(4):
             torch.testing.assert_close(real(ours, given), real(padded, given), rtol=1e-3, atol=1e-3)
     assert len(replays) == 4
 
 
 @pytest.mark.full
 @pytest.mark.targets("cpu", "cuda")
-def test_nothing_is_replayed_with_gradients(device, replays):
-    ours, given = pair("encoder", device)[1], inputs(LENGTHS[0], device)
-    assert all(real(ours, given).requires_grad for _ in range(3)) and not replays
+@torch.no_grad()
+def test_shared_prefixes_are_replayed(device, replays):
+    padded, ours = pair("decoder", device)
+    for seed in (0, 0, 0, 1, 1, 1):
+        given = {
+            name: x.to(device)
+            for name, x in test_sharing.padded(test_sharing.tree(seed), labels=False).items()
+        }
+        torch.testing.assert_close(real(ours, given), real(padded, given), rtol=1e-3, atol=1e-3)
+    assert len(replays) >= 2
+    assert inductor_nt.explain(ours, **given).rows.computed < given["attention_mask"].sum()
 
 
 def test_nothing_is_recorded_beside_another_thread():

@@ -102,7 +102,7 @@ class Builder(GraphAppendingTracer):
         )
         new.meta |= {"is_own": not is_shared, "is_heavy": rule.is_heavy, "is_pinned": rule.is_pinned}
         new.meta["is_large"] = bool(rule.work()) and not _is_narrowing(node)
-        new.meta |= {"has_gradient": has_gradient, "is_plain": isinstance(function, _OPS) and _is_plain(node)}
+        new.meta |= {"has_gradient": has_gradient, "is_plain": _is_plain(node, function)}
         return Proxy(new, self)
 
     def describe(self, proxy: Proxy, node: Node, sizes: Sequence[Any], is_contiguous: bool = False) -> None:
@@ -173,11 +173,17 @@ class Builder(GraphAppendingTracer):
         )
 
 
-def _is_plain(node: Node) -> bool:
+def _is_plain(node: Node, function: Any) -> bool:
     """Whether it neither waits for the device nor fails, whatever numbers it gets."""
     rule = rule_of(node)
+    if rule.waits or rule.is_random or rule.is_pinned:
+        return False
+    # Routing takes its indices from the largest scores, so they are in range.
+    if rule.joint is not None or op_of(node) is aten.topk:
+        return True
     is_known = rule.is_elementwise or rule.is_move or op_of(node) in _PLAIN or rule.work()
-    return bool(is_known and not rule.is_random and not rule.is_pinned and is_tensor(node) and is_float(node))
+    is_safe = is_tensor(node) and (is_float(node) or rule.is_move or op_of(node) is operator.getitem)
+    return bool(isinstance(function, _OPS) and is_known and is_safe)
 
 
 def _is_narrowing(node: Node) -> bool:

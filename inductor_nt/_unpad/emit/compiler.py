@@ -80,14 +80,14 @@ class Compiler:
     def may_replay(self) -> bool:
         return self.name == "inductor" and self.backend.config.get("triton.cudagraphs") is not False
 
-    def replays(self, traced: GraphModule) -> bool:
+    def can_replay(self, traced: GraphModule) -> bool:
         """Dropout follows the cuts, and a cached loss needs the same with gradients as without."""
-        meta = traced.meta
-        return (
-            self.may_replay
-            and meta["device"].type in recording.DEVICES
-            and (self.rounds_rows or not (meta["modes"].grad or meta["draws"]))
-        )
+        is_there = self.may_replay and traced.meta["device"].type in recording.DEVICES
+        return is_there and (self.rounds_rows or not traced.meta["draws"])
+
+    def replays(self, traced: GraphModule) -> bool:
+        """Whether that makes a call so short that all of it is worth compiling."""
+        return self.can_replay(traced) and (self.rounds_rows or not traced.meta["modes"].grad)
 
     def rows_for(self, kept: int, positions: int) -> int:
         """N. A CUDA graph is recorded for each, so then there are few."""
@@ -96,7 +96,7 @@ class Compiler:
     def model(self, piece: Piece) -> Graph:
         """A CUDA graph is recorded for the addresses of its weights, so there each layer needs its own."""
         backend = None if self.name == "eager" else self.backend
-        may_replay = self.replays(piece.traced) and not self.rounds_rows
+        may_replay = self.can_replay(piece.traced) and not self.rounds_rows
         is_whole = backend is None or self.rounds_rows
         parts = (
             [[node for node in piece.body if not is_free(node)]] if is_whole else segments(piece, may_replay)
@@ -133,7 +133,7 @@ class Compiled:
     """
 
     def __init__(self, piece: Piece, backend: Backend | None, checkpoints: bool = True) -> None:
-        self.piece, self._backend, self._checkpoints = piece, backend, checkpoints
+        self.piece, self.backend, self._checkpoints = piece, backend, checkpoints
         self.integers = [node for node in piece.inputs if node.meta["is_size"]]
         # Nothing says how the sizes of these inputs follow from the integers, so each size is one more integer.
         self._unknown = [at for at, node in enumerate(piece.inputs) if "form" not in node.meta and backend]
@@ -144,10 +144,8 @@ class Compiled:
 
     def run(self, args: list[Any]) -> Any:
         sizes = [size for at in self._unknown for size in args[at].shape]
-        integers = sizes + args[: len(self.integers)]
-        for holds, function in self._entries:
-            if holds(*integers):
-                return function(*sizes, *args)
+        if function := self.entry_for(sizes + args[: len(self.integers)]):
+            return function(*sizes, *args)
         try:
             # As Dynamo does, since tracing needs version counters.
             has_grad = torch.is_grad_enabled()
@@ -164,6 +162,12 @@ class Compiled:
         self._entries.append(entry)
         return entry[1](*sizes, *args)
 
+    def entry_for(self, integers: list[int]) -> Callable[..., Any] | None:
+        for holds, function in self._entries:
+            if holds(*integers):
+                return function
+        return None
+
     def fits(self, given: Given) -> bool:
         """Whether the tensors have the sizes that the integers say. For a caller whom Dynamo has not guarded."""
         found: dict[Node, Any] = {node: given[node.meta["key"]] for node in self.piece.inputs}
@@ -172,13 +176,13 @@ class Compiled:
 
     def _compile(self, sizes: list[int], args: list[Any]) -> tuple[Callable[..., bool], Callable[..., Any]]:
         module = self.piece.module(self._checkpoints)
-        if self._backend is None:
+        if self.backend is None:
             return lambda *integers: True, module.forward
         progress.compiling()
-        is_inductor = isinstance(self._backend, torch._TorchCompileInductorWrapper)
+        is_inductor = isinstance(self.backend, torch._TorchCompileInductorWrapper)
         if is_inductor and self.piece.traced.meta["device"].type == "cpu":
             toolchain = importlib.import_module("inductor_nt.lowerings.toolchain")
-            toolchain.probe_side_by_side(self._backend.config)  # type: ignore[attr-defined]
+            toolchain.probe_side_by_side(self.backend.config)  # type: ignore[attr-defined]
         shapes = ShapeEnv(duck_shape=False)
         shapes.serves_any_rows = True  # type: ignore[attr-defined]
         mode = FakeTensorMode(shape_env=shapes)
@@ -198,7 +202,7 @@ class Compiled:
             get_metrics_context(),
             chromium_event_timed("dynamo"),
         ):
-            function = self._backend(module, examples)
+            function = self.backend(module, examples)
         names = [f"t{number}" for number in range(len(sizes) + len(self.integers))]
         guards = shapes.produce_guards(
             examples[: len(names)],

@@ -13,9 +13,11 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from .builder import passes_gradient
+from .edges import Values, edges_of
 from .pieces import Piece
 from .repeats import is_free
-from .replay import Replay, Values, edges_of
+from .replay import Replay
+from .training import REPLAYED, TrainingReplay
 
 
 @dataclass(eq=False)
@@ -46,6 +48,10 @@ def _run(parts: Sequence[_Part], values: Values) -> None:
             del values[node]
 
 
+def _versions(kinds: Sequence[Any], values: Values) -> Hashable:
+    return tuple(kind.entry_for([values[x] for x in kind.integers]) for kind in kinds)
+
+
 class Layers:
     def __init__(
         self,
@@ -55,18 +61,19 @@ class Layers:
         may_replay: bool,
     ) -> None:
         self.piece, self._segments, self._compiled, self._may_replay = piece, segments, compiled, may_replay
-        self._steps: list[Callable[[Values], None]] = []
+        self._steps: list[Any] = []
 
     def __call__(self, given: Any) -> Any:
         values = dict(zip(self.piece.inputs, map(given.__getitem__, self.piece.keys)))
         self._steps = self._steps or list(self._grouped(self._plan(values), values))
         for step in self._steps:
-            step(values)
+            step(values, given.get(REPLAYED, set())) if isinstance(step, TrainingReplay) else step(values)
         return map_arg(self.piece.results, values.__getitem__)
 
-    def _grouped(self, parts: list[_Part], inputs: Values) -> Iterator[Callable[[Values], None]]:
+    def _grouped(self, parts: list[_Part], inputs: Values) -> Iterator[Any]:
         def can_replay(part: _Part) -> bool:
-            return self._may_replay and edges_of(self.piece, part.nodes, part.given, inputs) is not None
+            is_wanted = self._may_replay and getattr(part.kind, "backend", None) is not None
+            return is_wanted and edges_of(self.piece, part.nodes, part.given, inputs) is not None
 
         for is_replayed, group in itertools.groupby(parts, can_replay):
             own = list(group)
@@ -74,7 +81,14 @@ class Layers:
             nodes = [node for part in own for node in part.nodes]
             given = [x for part in own for x in part.given if x not in freed]
             edges = edges_of(self.piece, nodes, given, inputs) if is_replayed and own[1:] else None
-            yield Replay(edges, run, inputs, self.piece.traced.meta["device"]) if edges else run
+            if edges and not self.piece.traced.meta["modes"].grad:
+                yield Replay(edges, run, inputs)
+            # It keeps all its inputs for the backward pass, so nothing may write to one.
+            elif edges and not any(node.meta["is_pinned"] for node in self.piece.body):
+                kinds = list(dict.fromkeys(part.kind for part in own))
+                yield TrainingReplay(edges, run, inputs, functools.partial(_versions, kinds))
+            else:
+                yield run
 
     def _plan(self, inputs: dict[Node, Any]) -> list[_Part]:
         """The tensors of a call tell apart what looks alike in the graph."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 DEVICES = {"cuda"}
-_MOST_ROWS = 1 << 14
+MOST_GRAPHS = 256
 # A product and the small kernels around it take the host about 50 us. One multiprocessor does this many 16-bit
 # multiplications meanwhile.
 _MULTIPLICATIONS = 1e8
@@ -17,53 +18,96 @@ _MULTIPLICATIONS = 1e8
 _TEMPORARIES = 3
 
 
-def most_rows(matrices: Sequence[Tensor], device: torch.device) -> int:
+def most_rows(weights: Sequence[Tensor], device: torch.device) -> int:
     """With more, products with these weights keep the GPU busy while the host launches the next."""
-    budget = _MULTIPLICATIONS * torch.cuda.get_device_properties(device).multi_processor_count * len(matrices)
+    # A row meets up to eight experts of a stack, whose routing takes the host as long as three more products.
+    products = sum({2: 1, 3: 4}.get(x.dim(), 0) for x in weights)
+    matrices = [x[:8] if x.dim() == 3 else x for x in weights if x.dim() > 1]
+    budget = _MULTIPLICATIONS * torch.cuda.get_device_properties(device).multi_processor_count * products
     is_cast = torch.is_autocast_enabled(device.type)
     work = sum(x.numel() * (1 if is_cast or x.itemsize < 4 else 8) for x in matrices)
-    return min(int(budget / max(work, 1)), _MOST_ROWS)
+    return int(budget / max(work, 1))
+
+
+def temporaries(weights: Sequence[Tensor]) -> int:
+    """In bytes for each row."""
+    return _TEMPORARIES * max((max(x.shape) * x.itemsize for x in weights if x.dim() > 1), default=0)
 
 
 def stream_of(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
 
 
+def is_watched() -> bool:
+    """Whether somebody wants to see each op."""
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
 def is_safe() -> bool:
-    """During a recording, another thread could neither wait for the device nor draw random numbers there."""
+    """During a recording, another thread could neither wait for the device nor draw random numbers there.
+
+    Only torch's own allocator keeps a graph's memory in its place.
+    """
     main = threading.main_thread()
-    return threading.current_thread() is main and all(x.daemon or x is main for x in threading.enumerate())
+    is_alone = threading.current_thread() is main and all(
+        x.daemon or x is main for x in threading.enumerate()
+    )
+    return is_alone and not is_watched() and torch.cuda.get_allocator_backend() == "native"
 
 
-class Arena:
-    """For graphs on up to `capacity` rows, which run one after another."""
+class Recording(NamedTuple):
+    """Its tensors lie in the pool, and last until another of its graphs runs."""
 
-    def __init__(self, device: torch.device, capacity: int, row_bytes: int) -> None:
-        self._device, self._capacity, self._reserve = device, capacity, _TEMPORARIES * capacity * row_bytes
-        self._buffers: dict[Hashable, Tensor] = {}
-        self._pool = self._stream = None
+    replay: Callable[[], None]
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Any]
 
-    def like(self, name: Hashable, meta: Tensor, rows: int) -> Tensor:
-        """All tensors of one name share their memory."""
-        if name not in self._buffers:
-            size = meta.numel() // rows * self._capacity
-            self._buffers[name] = torch.zeros(size, dtype=meta.dtype, device=self._device)
-        return self._buffers[name].as_strided(meta.shape, meta.stride())
+    def replayed(self) -> Sequence[Any]:
+        self.replay()
+        return self.outputs
 
-    def record(self, run: Callable[[], None]) -> Callable[[], None]:
+
+class Pool:
+    """For graphs that run one after another. It starts with one block of `size` bytes, and grows if it must."""
+
+    def __init__(self, device: torch.device, size: int) -> None:
+        self.size, self._device = size, device
+        self._handle = self._stream = None
+
+    def record(self, run: Callable[[list[Tensor]], Sequence[Any]], like: Sequence[Tensor]) -> Recording:
         """Unlike ``torch.cuda.graph``, it neither waits for the device nor empties the allocator's cache."""
-        graph, is_first = torch.cuda.CUDAGraph(), self._pool is None
+        graph, is_first = torch.cuda.CUDAGraph(), self._handle is None
         if is_first:
-            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device)  # type: ignore[assignment]
+            self._handle, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device)  # type: ignore[assignment]
         # The graph must own the workspace whose address it keeps.
         torch._C._cuda_clearCublasWorkspaces()
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            graph.capture_begin(self._pool, "thread_local")
+            graph.capture_begin(self._handle, "thread_local")
             try:
-                # One block, from which temporaries of any size are cut.
-                torch.empty(self._reserve * is_first, dtype=torch.uint8, device=self._device)
-                run()
+                torch.empty(self.size * is_first, dtype=torch.uint8, device=self._device)
+                outputs = run(inputs := [torch.empty_like(x, device=self._device) for x in like])
             finally:
                 graph.capture_end()
                 torch._C._cuda_clearCublasWorkspaces()
-        return graph.replay
+        return Recording(graph.replay, list(map(_borrowed, inputs)), list(map(_borrowed, outputs)))
+
+
+@torch.inference_mode(False)
+def _borrowed(x: Any) -> Any:
+    """A tensor on the same memory that does not hold it, so that the next recording can use it too."""
+    if x is None:
+        return None
+    own = x.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(own.data_ptr(), x.device, own.nbytes())
+    return torch.empty(0, dtype=x.dtype, device=x.device).set_(
+        storage, x.storage_offset(), x.shape, x.stride()
+    )
+
+
+def allocated(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device)
+
+
+def memory(device: torch.device) -> tuple[int, int]:
+    """The bytes that nobody has reserved, and all."""
+    return torch.cuda.mem_get_info(device)

@@ -19,7 +19,20 @@ from torch.fx import Node
 from ..analysis.rewrite import Rewrite
 from ..dims import Dims
 from ..emit.custom import selected
-from ..nodes import arguments, aten, constant, elements, first, hint, is_size, is_tuple, op_of, rank, shape
+from ..nodes import (
+    arguments,
+    aten,
+    constant,
+    elements,
+    first,
+    hint,
+    is_size,
+    is_tuple,
+    op_of,
+    rank,
+    shape,
+    value,
+)
 from ..rule import Rule, rule_for, rule_of
 from .along import Along, same_places
 from .moves import counts_up
@@ -191,6 +204,15 @@ class Sort(Along):
 @rule_for("_grouped_mm", "transformers::grouped_mm_fallback")
 class GroupedMatmul(Rule):
     is_costly = True
+
+    @property
+    def waits(self) -> bool:  # type: ignore[override]
+        """Where torch has no kernel for it, the host loops over the groups."""
+        x = value(self.operands[0])
+        has_kernel = (
+            op_of(self.node) is aten._grouped_mm and x.dtype == torch.bfloat16 and not torch.version.hip
+        )
+        return x.is_cuda and not (has_kernel and torch.cuda.get_device_capability(x.device)[0] in (9, 10))
 
     def work(self) -> int:
         return elements(self.node) * hint(shape(self.operands[0])[-1])

@@ -44,7 +44,7 @@ class Census(TorchDispatchMode):
         run_graph, run_op = Compiled.run, Traced.run
 
         def graph(compiled: Compiled, args: list[Any]) -> Any:
-            with self._paused(compiled._backend is not None):  # Any other is a check, or a second run.
+            with self._paused(compiled.backend is not None):  # Any other is a check, or a second run.
                 return run_graph(compiled, args)
 
         def op(traced: Traced, rewrite: Any, *others: Any) -> Any:

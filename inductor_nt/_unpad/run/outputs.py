@@ -17,6 +17,7 @@ from ..analysis.heads import OPERAND
 from ..emit.compiler import Given
 from ..emit.modes import checkpoints
 from ..emit.runtime import laid_out, picked
+from ..emit.training import REPLAYED
 from ..guard import steps, tensor
 from ..guard.deferred import Deferred, Head
 from ..guard.form import Form, Mask
@@ -61,7 +62,7 @@ def run_graph(
     padded: Callable[[], Plan],
 ) -> list[Any]:
     given, graph = verdict.added_to(inputs.given()) | dict(choice.inputs), choice.built.graph
-    meta = plan.setting.traced.meta
+    given[REPLAYED], meta = set(), plan.setting.traced.meta
     has_guards = any(one.is_guarded and number not in verdict.exact for number, one in enumerate(plan.exits))
     new_step = functools.partial(_GraphStep, call, inputs, given, plan, verdict, choice, lessons, padded)
     # The device has been idle since the checks. So unless the graph changes what the step keeps, it goes first.
