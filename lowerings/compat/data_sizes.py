@@ -1,6 +1,6 @@
-"""Sizes that are read from the device, in a training graph that has our operators.
+"""Sizes that are read from the device.
 
-Two moves by equal lengths read the same total, and each read binds a symbol of its own. The partitioner merges the
+In a training graph, two moves by equal lengths read the same total, and each read binds a symbol of its own. The partitioner merges the
 reads, but leaves the second symbol in the shapes of what it saves.
 """
 
@@ -44,7 +44,21 @@ def _rename(old: Node, new: Any) -> None:
         before.node.shape_env._rename_unbacked_to(*symbols)
 
 
+def _with_no_rows(stock: Callable[..., None], grid: Any, *args: Any, **kwargs: Any) -> None:
+    stock(grid, *args, **kwargs)
+    grid.y_grid = grid.ceildiv("y_grid_raw_", "(y_grid_div_ + (y_grid_div_ == 0))")
+
+
 FEATURES = {
+    "a size that turns out to be zero": [
+        Patch(
+            "torch._inductor.runtime.triton_heuristics.Grid2DWithYZOverflow.generate",
+            wrap(_with_no_rows),
+            "The launch of a tiled kernel divides by zero, as for an expert that gets no token.",
+            until="2.13",
+            dense=True,
+        )
+    ],
     "equal sizes that depend on the data": [
         Patch(
             "torch._functorch.partitioners.fx_graph_cse",
@@ -52,5 +66,5 @@ FEATURES = {
             "Merging two reads of a size leaves the backward graph with a symbol that nothing binds.",
             reads=["torch.fx.experimental.symbolic_shapes.ShapeEnv: _rename_unbacked_to"],
         )
-    ]
+    ],
 }

@@ -74,20 +74,20 @@ def test_compiled_with_strided_inputs_and_a_gradient_for_the_lse(passes):
 @pytest.mark.gpu
 def test_reduce_overhead_records_them(passes):
     torch._dynamo.reset()
-    function = torch.compile(lambda x, offsets: attention(x, x, x, offsets), mode="reduce-overhead")
-    x, offsets = LONG.values(2, 128, dtype=torch.float16, device=CUDA), LONG.tensors(CUDA)[0]
+    function = torch.compile(lambda x, offsets: attention(*x.unbind(1), offsets), mode="reduce-overhead")
+    x, offsets = LONG.values(3, 2, 128, dtype=torch.float16, device=CUDA), LONG.tensors(CUDA)[0]
     with torch.compiler.config.patch(force_disable_caches=True):
         for _ in range(4):
             torch.compiler.cudagraph_mark_step_begin()
-            assert_same(function(x, offsets), loop(x, x, x, LONG, LONG), [x])
+            assert_same(function(x, offsets), loop(*x.unbind(1), LONG, LONG), [x])
     assert all(0 < count < 4 for count in passes())
 
 
 @pytest.mark.gpu
 def test_what_the_copy_engine_cannot_read_takes_the_portable_kernels(passes):
-    x = LONG.values(2, 129, dtype=torch.float16, device=CUDA)
-    rows = x[..., 1:]
-    assert_same(attention(rows, rows, rows, LONG.tensors(CUDA)[0]), loop(rows, rows, rows, LONG, LONG), [x])
+    x = LONG.values(3, 2, 129, dtype=torch.float16, device=CUDA)
+    rows = x[..., 1:].unbind(1)
+    assert_same(attention(*rows, LONG.tensors(CUDA)[0]), loop(*rows, LONG, LONG), [x])
     assert passes() == (0, 0)
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from inductor_nt._unpad.emit import recording
+from inductor_nt._unpad.emit import recording, training
 from inductor_nt._unpad.emit.compiler import Compiler
 
 
@@ -41,7 +41,7 @@ def replays(device, monkeypatch):
     if device.type == "cpu":
         record = record_on_the_cpu
         monkeypatch.setattr(recording, "DEVICES", {"cpu"})
-        monkeypatch.setattr(recording, "most_rows", lambda weights, device: 256)
+        monkeypatch.setattr(recording, "most_rows", lambda *_: 256)
         monkeypatch.setattr(recording, "stream_of", lambda device: 0)
         monkeypatch.setattr(recording, "allocated", lambda device: 0)
         monkeypatch.setattr(recording, "memory", lambda device: (1 << 32, 1 << 32))
@@ -52,5 +52,6 @@ def replays(device, monkeypatch):
         return graph._replace(replay=lambda: (counted.append(1), graph.replay()))
 
     monkeypatch.setattr(recording.Pool, "record", counting)
+    monkeypatch.setattr(training, "_PATIENCE", 1)
     monkeypatch.setattr(recording, "is_safe", lambda: not recording.is_watched())  # pytest-xdist has threads.
     return counted

@@ -90,6 +90,20 @@ def test_the_checks_compile_for_a_gpu(name, target, monkeypatch):
     assert target.fallbacks() == []
 
 
+@pytest.mark.full
+@pytest.mark.targets("cuda")
+@pytest.mark.parametrize("family", ["llama", "mistral", "bloom", "bert"])
+def test_the_look_for_prefixes_compiles_for_a_gpu(family, target, monkeypatch):
+    monkeypatch.setattr(Compiler, "check", lambda self, piece: Compiled(piece, target.backend(), False))
+    monkeypatch.setattr(Compiler, "compiles_checks", lambda self, traced: True)
+    pair, mask = Pair(zoo.build(family).to(target.device)), make_mask("right", (14, 14, 9, 14, 12))
+    ids = torch.randint(3, 99, (14,)).repeat(5, 1)
+    ids[4, 7] += 1
+    inputs = {"input_ids": ids.to(target.device), "attention_mask": mask.to(target.device)}
+    assert pair.check((), inputs, zoo.real(inputs["attention_mask"])) == (1, [])
+    assert pair.last_call.rows().computed == (35 if family == "bert" else 19)
+
+
 @pytest.mark.targets("cuda")
 def test_the_gradient_of_a_norm_is_compiled_for_any_number_of_rows(target, monkeypatch):
     found, stock, mask = [], Compiled._compile, make_mask("right").to(target.device)

@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from .oracle import Pair
+import inductor_nt
+
+from .oracle import Pair, make_mask
 from .test_rules import D, Model, run
 
 EXPERTS, CHOICES = 4, 2
@@ -60,3 +62,13 @@ def test_routing_with_a_capacity_stays_exact():
 @pytest.mark.full
 def test_under_inductor():
     assert run(None, "left", Pair(Experts(by_assignment), backend="inductor")) == (1, [])
+
+
+def test_the_copies_of_tokens_are_not_stored():
+    ours, mask = inductor_nt.unpad(Experts(UNSORTS["argsort"]), backend="aot_eager"), make_mask("right")
+    x, stored = torch.randn(*mask.shape, D), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda y: stored.append(y) or y, lambda y: y):
+        ours(x, mask)
+    tokens = ours.first(x)[mask.bool()]
+    copies = [y for y in stored if y.shape == (CHOICES * len(tokens), D)]
+    assert copies and not any((y[0] - tokens).abs().amax(1).min() < 1e-5 for y in copies)

@@ -125,7 +125,7 @@ def test_each_position_gets_its_own_dropout(kind):
 
 
 def test_a_hash_that_collides_shares_nothing(monkeypatch):
-    monkeypatch.setattr("inductor_nt._unpad.run.prefixes._mixed", lambda x: x * 0 + 1)
+    monkeypatch.setattr("inductor_nt._unpad.emit.prefixes._mixed", lambda x: x * 0 + 1)
     found = rows_of(Pair(zoo.build("llama", "ForCausalLM")), padded(tree()))
     assert found.computed == found.real
 

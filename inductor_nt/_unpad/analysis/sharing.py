@@ -15,6 +15,7 @@ from torch.fx import Node
 
 from ..capture.trace import Checkpoint
 from ..emit.pieces import Piece
+from ..emit.prefixes import matches
 from ..emit.relayout import Copier, reordered
 from ..emit.runtime import picked
 from ..emit.values import Packing, Values
@@ -56,12 +57,13 @@ class Sharing:
         self.share = sum(work.get(node, 0) for node in {*self.needs, *inner}) / max(sum(work.values()), 1)
 
     def look(self) -> Piece:
-        """The graph that gives the keys, the masks and how far queries see ahead."""
+        """The graph that finds the positions that are alike."""
         every = self.needs.values()
         keys = {key.node: key for needs in every for key in needs.keys}
         masks = {mask.node: mask for needs in every for mask in needs.masks}
-        results = [*keys.values()], [*masks.values()], [needs.ahead for needs in every]
-        return self.values.builder.cut(results, self._keys.effects)
+        given = [*keys.values()], [*masks.values()], [needs.ahead for needs in every]
+        found = self.values.call(matches, *self.values.packings[self.layout][:3], *given)
+        return self.values.builder.cut((found[0], found[1], found[2]), self._keys.effects)
 
     def apply(self) -> None:
         """Change the builder's graph, which must have been described."""

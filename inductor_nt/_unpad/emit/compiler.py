@@ -35,6 +35,8 @@ Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 # Around the layers, a part of up to so many nodes takes seconds to compile and is then no faster, unless it has a
 # large product. A pooler's or a classifier's is not.
 _FEW_NODES = 48
+# With more nodes, a model takes so long to train a step, and to start, that a few ms are not worth more seconds.
+_SHALLOW = 1500
 
 
 class CompileError(Exception):
@@ -87,7 +89,8 @@ class Compiler:
 
     def replays(self, traced: GraphModule) -> bool:
         """Whether that makes a call so short that all of it is worth compiling."""
-        return self.can_replay(traced) and (self.rounds_rows or not traced.meta["modes"].grad)
+        is_short = not traced.meta["modes"].grad or len(traced.graph.nodes) <= _SHALLOW
+        return self.can_replay(traced) and (self.rounds_rows or is_short)
 
     def rows_for(self, kept: int, positions: int) -> int:
         """N. A CUDA graph is recorded for each, so then there are few."""

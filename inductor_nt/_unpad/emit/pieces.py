@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
+from torch.utils.checkpoint import CheckpointPolicy
 
 from . import runtime
 
@@ -79,6 +80,8 @@ class Piece:
                     )
                     if trace := node.meta.get("stack_trace"):
                         new[node].meta["stack_trace"] = trace
+                    if node.meta.get("is_not_stored") and level == 0:
+                        new[node].meta |= {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": 0}
                 continue
             depth, context = contexts
             inside = set(nodes)

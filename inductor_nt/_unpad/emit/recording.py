@@ -18,10 +18,10 @@ _MULTIPLICATIONS = 1e8
 _TEMPORARIES = 3
 
 
-def most_rows(weights: Sequence[Tensor], device: torch.device) -> int:
-    """With more, products with these weights keep the GPU busy while the host launches the next."""
+def most_rows(weights: Sequence[Tensor], device: torch.device, others: int = 0) -> int:
+    """With more, products with these weights keep the GPU busy while the host launches them, and so many `others`."""
     # A row meets up to eight experts of a stack, whose routing takes the host as long as three more products.
-    products = sum({2: 1, 3: 4}.get(x.dim(), 0) for x in weights)
+    products = others + sum({2: 1, 3: 4}.get(x.dim(), 0) for x in weights)
     matrices = [x[:8] if x.dim() == 3 else x for x in weights if x.dim() > 1]
     budget = _MULTIPLICATIONS * torch.cuda.get_device_properties(device).multi_processor_count * products
     is_cast = torch.is_autocast_enabled(device.type)

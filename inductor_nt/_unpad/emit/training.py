@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +26,8 @@ _MOST_BYTES, _MOST_SHARE = 5 << 30, 1 / 16
 _POOLS: weakref.WeakSet[_Pool] = weakref.WeakSet()
 # A pool has room for the largest of so many recent calls.
 _RECENT = 256
+# Calls with some sizes that run as usual. A recording takes about as long as two replays save.
+_PATIENCE = 2
 # How often it may fail to fit, or to foresee which results get a gradient.
 _TRIES = 4
 
@@ -102,15 +104,15 @@ class TrainingReplay:
         self.edges, self.run, self.modes = edges, run, Modes.now(edges.device.type)
         self._versions, self._lock = versions, threading.Lock()
         weights = [inputs[x] for x in edges.weights]
-        # The rest of a step has host time too, which then passes while the GPU works.
-        self._most_rows = 2 * recording.most_rows(weights, edges.device)
+        # Autograd doubles the host's time for a product, and the rest of a step takes as long as 30 of them.
+        self._most_rows = 2 * recording.most_rows(weights, edges.device, 30)
         self._budget = min(_MOST_BYTES, int(recording.memory(edges.device)[1] * _MOST_SHARE))
         self._gradient_bytes = sum(x.nbytes for x in weights if x.requires_grad)
         self._temporaries, self._stored = recording.temporaries(weights), 0.0
         self._recent, self._tries = deque[int](maxlen=_RECENT), _TRIES
         self._graded = (True,) * len(edges.given)
         self._addresses: list[int] = []
-        self._seen: set[Hashable] = set()
+        self._seen = Counter[Hashable]()
         self._graphs: dict[Hashable, _Graphs] = {}
         self._pool: _Pool | None = None
 
@@ -150,22 +152,22 @@ class TrainingReplay:
         rows = max(self._recent)
         addresses = [recording.stream_of(edges.device), *(values[x].data_ptr() for x in edges.weights)]
         if addresses != self._addresses or rows > self._most_rows or self._size(rows) > self._budget:
-            self._addresses, self._seen, self._pool, self._graphs = addresses, set(), None, {}
+            self._addresses, self._seen, self._pool, self._graphs = addresses, Counter(), None, {}
         if self._pool and rows > self._pool.rows:
             self._pool, self._graphs = None, {}
         if self._pool and self._pool.holder():
             return None
         key = edges.key(values, sizes), *(values[x].requires_grad for x in edges.taken)
-        if key not in self._graphs and key in self._seen and self._stored and recording.is_safe():
+        if key not in self._graphs and self._seen[key] >= _PATIENCE and self._stored and recording.is_safe():
             try:
                 fits = bool(self._pool) or self._new_pool(values, sizes, rows)
                 self._record(key, values | sizes)
             except torch.OutOfMemoryError:
                 fits = False
             if not fits:
-                self._tries, self._seen, self._pool, self._graphs = self._tries - 1, set(), None, {}
-        elif len(self._seen) < recording.MOST_GRAPHS:
-            self._seen.add(key)
+                self._tries, self._seen, self._pool, self._graphs = self._tries - 1, Counter(), None, {}
+        elif key in self._seen or len(self._seen) < recording.MOST_GRAPHS:
+            self._seen[key] += 1
         return self._graphs.get(key)
 
     def _size(self, rows: int) -> int:

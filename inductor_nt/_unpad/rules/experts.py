@@ -26,6 +26,7 @@ from ..nodes import (
     elements,
     first,
     hint,
+    is_float,
     is_size,
     is_tuple,
     op_of,
@@ -165,7 +166,17 @@ class Route:
             )
         elif role is not Role.INVERSE:
             made[node] = values.repeat(node, list(map(operand, rule.operands)))
+            if self._is_copy_of_tokens(node) and not rewrite.is_eager:
+                made[node].node.meta["is_not_stored"] = True
         return True
+
+    def _is_copy_of_tokens(self, node: Node) -> bool:
+        """It has each token once for each choice, and the backward pass can make it again at little cost."""
+        rule = rule_of(node)
+        own = [x for x in rule.operands if self.roles.get(x) is Role.SORTED and is_float(x)]
+        return node in self.picks or (
+            rule.is_elementwise and len(own) == 1 and self._is_copy_of_tokens(own[0])
+        )
 
     def _can_pack(self, rewrite: Rewrite) -> bool:
         values = rewrite.values

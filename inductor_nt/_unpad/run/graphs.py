@@ -16,7 +16,6 @@ from ..emit.compiler import Compiled, Given, Graph
 from ..emit.modes import in_checkpoint, must_repeat
 from ..guard import tensor
 from ..nodes import Note
-from .prefixes import tree_of
 
 # Sharing copies keys and values for each sequence, and may take a second compilation. It must save more than that.
 _LEAST_ROWS, _LEAST_SHARE = 16, 0.1
@@ -128,18 +127,19 @@ class Graphs:
             return {}, why("recent batches had nothing to share")
         layout = verdict.layouts[sharing.layout]
         with torch.no_grad():
-            keys, masks, aheads = look(given())
-            tree = tree_of(layout, keys, masks, any(ahead != 0 for ahead in aheads))
-        saved = layout.kept - len(tree.slots) if tree and len(tree.slots) > 1 else -1
+            offsets, owners, is_first = look(given())
+        slots = layout.slots[is_first]
+        saved = layout.kept - len(slots) if len(slots) > 1 else -1
         pays = saved >= _LEAST_ROWS and saved * sharing.share >= _LEAST_SHARE * layout.kept
         self._misses *= not pays
+        setting = self._plan.setting
+        if pays and look.backend is None and setting.compiler.compiles_checks(setting.traced):
+            # The device is idle during a look, and from now on each call takes one.
+            self._looks[variant] = sharing, setting.compiler.check(look.piece)
+            return self._shared_inputs(variant, verdict, given, must_look)
         # The shared graph serves any batch, so no other is compiled for a few batches with little to share.
         is_only_one = variant not in self.built and variant._replace(is_shared=True) in self.built
-        if tree is None or not (
-            pays or (saved >= 0 and is_only_one and self._misses < _PATIENCE and not must_look)
-        ):
+        if not (pays or (saved >= 0 and is_only_one and self._misses < _PATIENCE and not must_look)):
             return {}, why("too few positions agree with an earlier sequence from its start")
-        named = {"total": len(tree.slots), "slots": tree.slots, "offsets": tree.offsets}
-        return {(name, SHARED): x for name, x in named.items()} | {
-            ("owners", SHARED): tree.owners
-        }, sharing.note
+        named = {"total": len(slots), "slots": slots, "offsets": offsets, "owners": owners}
+        return {(name, SHARED): x for name, x in named.items()}, sharing.note
