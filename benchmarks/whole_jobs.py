@@ -24,7 +24,7 @@ from .timing import kernel_times, peak_bytes
 
 _USUAL = ("padded, eager", "flat, eager", "by hand", "ours, unpad")
 CONTENDERS = {
-    "fine-tuning": _USUAL,
+    "fine-tuning": (*_USUAL, "ours, graphs in 10 GB"),
     "GRPO": (*_USUAL, "by hand, shared"),
     "experts": _USUAL,
     "embedding": _USUAL,
@@ -49,6 +49,7 @@ def _started(workload: str, contender: str, device: torch.device, caches: str) -
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(
         Path(caches, workload, contender.replace(", ", "-").replace(" ", "-"))
     )
+    os.environ |= {"INDUCTOR_NT_GRAPH_GB": "10"} if contender.endswith("10 GB") else {}
     form = job_forms.Form(workload, contender, device)
     batch = form.batches("mixed")[0]
     start = time.perf_counter()

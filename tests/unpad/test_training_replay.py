@@ -262,6 +262,18 @@ def test_a_device_that_is_nearly_full_gets_no_pool(device, replays, monkeypatch)
 
 
 @full
+def test_the_memory_for_graphs_can_be_set(device, replays, monkeypatch):
+    monkeypatch.setenv("INDUCTOR_NT_GRAPH_GB", "0")
+    twins = Twins(MODELS["encoder"](), device)
+    for _ in range(4):
+        twins.step(learning(twins.batch()))
+    assert not replays
+    monkeypatch.setenv("INDUCTOR_NT_GRAPH_GB", "8 GB")
+    with pytest.raises(ValueError, match="a number of gigabytes, but is '8 GB'"):
+        twins.ours(**twins.moved(zoo.batch("right")))
+
+
+@full
 def test_deterministic_algorithms_get_no_spare_rows(twins, replays):
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:

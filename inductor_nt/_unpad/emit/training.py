@@ -6,6 +6,8 @@ The others run as usual. The pool stays reserved between steps, so it is made on
 
 from __future__ import annotations
 
+import os
+import re
 import threading
 import weakref
 from collections import Counter, deque
@@ -21,7 +23,7 @@ from .modes import Modes, in_checkpoint
 
 # Among what a graph is given: the layers that this call has replayed so far.
 REPLAYED = ("replayed",)
-# All pools together take at most so many bytes, and this part of the device's memory.
+# By default, all pools together take at most so many bytes, and this part of the device's memory.
 _MOST_BYTES, _MOST_SHARE = 5 << 30, 1 / 16
 _POOLS: weakref.WeakSet[_Pool] = weakref.WeakSet()
 # A pool has room for the largest of so many recent calls.
@@ -106,7 +108,7 @@ class TrainingReplay:
         weights = [inputs[x] for x in edges.weights]
         # Autograd doubles the host's time for a product, and the rest of a step takes as long as 30 of them.
         self._most_rows = 2 * recording.most_rows(weights, edges.device, 30)
-        self._budget = min(_MOST_BYTES, int(recording.memory(edges.device)[1] * _MOST_SHARE))
+        self._budget = _budget(edges.device)
         self._gradient_bytes = sum(x.nbytes for x in weights if x.requires_grad)
         self._temporaries, self._stored = recording.temporaries(weights), 0.0
         self._recent, self._tries = deque[int](maxlen=_RECENT), _TRIES
@@ -198,6 +200,14 @@ class TrainingReplay:
             like = [x for x, has_one in zip(forward.outputs, graded) if has_one]
             backward = pool.record(lambda grads: passes.backward(graded, grads), like)
             self._graphs[key] = _Graphs(pool, forward, backward, passes.learnt, graded)
+
+
+def _budget(device: torch.device) -> float:
+    if not (given := os.environ.get("INDUCTOR_NT_GRAPH_GB")):
+        return min(_MOST_BYTES, recording.memory(device)[1] * _MOST_SHARE)
+    if not re.fullmatch(r"\d*\.?\d+", given):
+        raise ValueError(f"inductor_nt: INDUCTOR_NT_GRAPH_GB must be a number of gigabytes, but is {given!r}")
+    return float(given) * 1e9
 
 
 def _may_replay() -> bool:
