@@ -16,7 +16,7 @@ import inductor_nt
 
 from . import processes, unpad
 from .processes import Job, Record
-from .timing import kernel_times
+from .timing import kernel_times, peak_bytes
 
 BATCHES = 4
 HYBRID, SPEECH = "Qwen3.5, training", "wav2vec2, training"
@@ -106,7 +106,7 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
         record = {"wall_us": (time.perf_counter() - start) * 1e6 / BATCHES, "compile_s": seconds}
         record["fill"] = sum(float(mask.float().mean()) for _, mask in given) / BATCHES
         if is_gpu:
-            record["peak_bytes"] = torch.cuda.max_memory_allocated()
+            record["peak_bytes"] = peak_bytes()
             record["kernel_us"] = sum(duration for _, duration in kernel_times(epoch)) / BATCHES
         return {key: round(figure, 2) for key, figure in record.items()}
 

@@ -32,7 +32,7 @@ MODELS: dict[str, Callable[[], Any]] = {
     "MiniLM": lambda: hf.BertModel(hf.BertConfig(num_hidden_layers=6, **_MINI), add_pooling_layer=False),
 }
 WORKLOADS = {"cuda": ("BERT, inference", "BERT, training", "Llama, training"), "cpu": ("MiniLM, inference",)}
-# What one process compiles -> the orders of batches on which it is timed.
+# Each form -> the orders of batches on which it is timed.
 CONTENDERS = {
     "padded": ("mixed", "sorted", "full"),
     "ours, by hand": ("mixed",),
@@ -138,7 +138,8 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
                 step(*batch)
             module.synchronize()
 
-        epoch()
+        for _ in range(3 if device.type == "cuda" else 1):  # The third records CUDA graphs.
+            epoch()
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
@@ -154,9 +155,10 @@ def _prepare(job: Job, device: torch.device) -> Callable[[], Record]:
 
 
 def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Record]:
-    shares: dict[tuple[str, str], list[Job]] = {}
+    """`unpad` adapts to the batches that it has seen, so there each order gets a process."""
+    shares: dict[tuple[str, ...], list[Job]] = {}
     for job in chosen:
-        shares.setdefault((job.workload, job.contender), []).append(job)
+        shares.setdefault(job if job.contender.endswith("unpad") else job[::2], []).append(job)
     records = processes.run_shares(_prepare, list(shares.values()), device, rounds=2)
     return [records[job] for job in chosen]
 

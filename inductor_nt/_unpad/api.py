@@ -1,4 +1,4 @@
-"""``unpad`` itself. It imports the rest, and with it Dynamo, when the model is first called."""
+"""``unpad`` itself. It imports the rest, and with it Dynamo, only when it is used."""
 
 from __future__ import annotations
 
@@ -55,6 +55,8 @@ def unpad(
         )
     if unknown := compile_options.keys() - inspect.signature(torch.compile).parameters.keys():
         raise TypeError(f"inductor_nt.unpad: torch.compile has no option {', '.join(sorted(unknown))}")
+    # As torch.compile does, refuse a bad back end or mode now, and not in the first call.
+    Unpadded(lambda: None, (), {}, padding).runner(compile_options)
     if isinstance(model, nn.Module):
         own = vars(model).get("forward")
         original = own.original if isinstance(own, _Forward) else own

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -29,11 +30,15 @@ def passes(monkeypatch):
     if (kernels := hopper.kernels(CUDA)) is None:
         pytest.skip("needs a Hopper GPU")
     torch.full((1 << 19,), torch.nan, dtype=torch.float16, device=CUDA)
-    spy = mock.Mock(wraps=kernels)
+    seen = []  # A mock would keep the tensors, which a CUDA graph's recording forbids.
+    spy = SimpleNamespace(
+        forward=lambda *args: seen.append("forward") or kernels.forward(*args),
+        backward=lambda *args: seen.append("backward") or kernels.backward(*args),
+    )
     monkeypatch.setattr(hopper, "kernels", lambda device: spy)
     monkeypatch.setattr(hopper, "LEAST_LENGTH", 0)
     monkeypatch.setattr(hopper, "LEAST_WORK", 0)
-    return lambda: (spy.forward.call_count, spy.backward.call_count)
+    return lambda: (seen.count("forward"), seen.count("backward"))
 
 
 CASES = {

@@ -17,13 +17,14 @@ def record_on_the_cpu(pool, run, like):
         inputs, outputs = (
             [None if x is None else torch.empty_like(x) for x in own] for own in (like, results)
         )
-    pool.tensors = [*getattr(pool, "tensors", ()), *inputs, *outputs]
+    tensors = vars(pool).setdefault("tensors", [])
+    tensors += [*inputs, *outputs]
     modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
     def replay():
         given = [x.clone() for x in inputs]
         with torch.inference_mode():
-            for x in pool.tensors:
+            for x in tensors:
                 x is None or x.fill_(torch.nan if x.is_floating_point() else 1 << 30)
         with torch.inference_mode(modes[1]), torch.set_grad_enabled(modes[0]):
             results = run(given)

@@ -83,6 +83,8 @@ def test_bad_arguments():
         inductor_nt.unpad(Model(pooled), make_mask("left"))
     with pytest.raises(ValueError, match="padding must be"):
         inductor_nt.unpad(Model(pooled), padding="none")
+    with pytest.raises(RuntimeError, match="Unrecognized mode=fast"):
+        inductor_nt.unpad(Model(pooled), mode="fast")
     with pytest.raises(TypeError, match="has no option backed"):
         inductor_nt.unpad(Model(pooled), backed="eager")
     with pytest.raises(ValueError, match=r"\(B, S\) tensor or None, not shape \(5, 11, 8\)"):

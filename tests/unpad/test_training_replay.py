@@ -5,6 +5,7 @@ import gc
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import inductor_nt
@@ -114,7 +115,7 @@ def test_calls_that_overlap_or_come_twice(twins, replays):
         return learning(second)(model) + loss
 
     twins.step(twice)
-    assert len(replays) == 2 + 7
+    assert len(replays) == 2 + 4  # After a second backward pass, no more.
 
 
 @full
@@ -131,6 +132,7 @@ def test_hooks_run_once_and_gradients_last(twins, replays):
 def test_a_loss_on_one_layer_and_then_on_another(device, replays):
     twins = Twins(zoo.build("bert", num_hidden_layers=5, output_hidden_states=True), device)
     batch = twins.moved(zoo.batch("right"))
+    twins.ours.encoder.layer[4].output.dense.weight.register_hook(lambda grad: grad * 1)
 
     def step(model):
         loss = model(**batch).hidden_states[layer][batch["attention_mask"].bool()].sin().sum()
@@ -147,9 +149,9 @@ def test_padding_that_is_read_after_a_replay(device, replays, monkeypatch):
     """The packed graph runs again to see that no weight has changed, and so it must have the same rows."""
     twins, rows, run = Twins(zoo.build("bert", num_hidden_layers=5), device), [], Compiled.run
     batch = twins.moved(zoo.batch("right"))
-    for _ in range(3):
-        hidden = None
-        hidden = twins.ours(**batch).last_hidden_state
+    for _ in range(2):
+        summed(twins.ours(**batch).pooler_output)
+    hidden = twins.ours(**batch).last_hidden_state
     assert replays
 
     def noted(compiled, args):
@@ -197,8 +199,9 @@ def test_autocast(device, replays):
     def step(model):
         with torch.autocast(device.type, torch.bfloat16):
             loss = model(**batch).loss
-        loss.backward(retain_graph=True)
-        loss.backward()
+        loss.backward(retain_graph=lengths == LENGTHS[3])
+        if lengths == LENGTHS[3]:
+            loss.backward()
         return loss
 
     for lengths in LENGTHS[:4]:
@@ -207,39 +210,74 @@ def test_autocast(device, replays):
     assert len(replays) == 4
 
 
-class Normalising(nn.Module):
-    """Attention leaves zeros in spare rows, which this turns into NaN."""
+class Stack(nn.Module):
+    """Attention leaves zeros in spare rows, and `middle` then meets them."""
 
-    def __init__(self):
+    def __init__(self, middle):
         super().__init__()
+        self.middle, self.shift = middle, nn.Buffer(torch.ones(16))
         self.layers = nn.ModuleList(nn.ModuleList(nn.Linear(16, 16) for _ in range(6)) for _ in range(8))
 
     def forward(self, x, attention_mask):
         for *heads, up, down, last in self.layers:
             heads = (one(x).unflatten(2, (2, 8)).transpose(1, 2) for one in heads)
-            y = nn.functional.scaled_dot_product_attention(*heads, attention_mask.bool()[:, None, None])
-            y = y.transpose(1, 2).flatten(2)
-            x = x + last(down(up(y * y.square().mean(2, keepdim=True).rsqrt()).tanh()).tanh())
+            y = F.scaled_dot_product_attention(*heads, attention_mask.bool()[:, None, None])
+            x = x + last(down(up(self.middle(y.transpose(1, 2).flatten(2)) + self.shift).tanh()).tanh())
         return x
 
 
-@full
-def test_spare_rows_that_would_spoil_a_gradient(device, replays, monkeypatch):
-    tried, new_pool = [], training.TrainingReplay._new_pool
-    monkeypatch.setattr(
-        training.TrainingReplay, "_new_pool", lambda *args: tried.append(1) or new_pool(*args)
-    )
-    twins, mask = Twins(Normalising(), device), make_mask("right").to(device)
+def stack_step(device, between=lambda model: None):
+    mask = make_mask("right").to(device)
     x = torch.randn(*mask.shape, 16, device=device)
 
     def step(model):
         loss = model(x, mask)[mask.bool()].square().mean()
+        with torch.no_grad():
+            between(model)
         loss.backward()
         return loss
 
+    return step
+
+
+# Each with whether it is finite at zero.
+MIDDLES = {
+    "a norm": (lambda y: y * (y.square().mean(2, keepdim=True) + 1e-6).rsqrt() / 2, True),
+    "a norm with no eps": (lambda y: y * y.square().mean(2, keepdim=True).rsqrt(), False),
+    "a negative eps": (lambda y: y / (y.abs().sum(2, keepdim=True) + -1e-30), False),
+    "layer_norm with no eps": (lambda y: F.layer_norm(y, [16], eps=0.0), False),
+    "a root": (lambda y: y.abs() ** 0.5, False),
+    "a logarithm": (lambda y: (y * y).log().tanh(), False),
+    "an op of which nothing is known": (lambda y: torch.atan2(y, y.abs()), False),
+}
+
+
+@pytest.mark.parametrize("name", cases(MIDDLES, ["a norm with no eps"]))
+def test_only_layers_that_are_finite_on_spare_rows_are_replayed(name, device, replays):
+    twins = Twins(Stack(MIDDLES[name][0]), device)
     for _ in range(4):
+        twins.step(stack_step(device), 2e-2)
+    assert bool(replays) == MIDDLES[name][1]
+
+
+@full
+def test_what_the_backward_pass_does_not_read_may_change_before_it(device, replays):
+    twins = Twins(Stack(torch.tanh), device)
+    for _ in range(4):
+        twins.step(stack_step(device, lambda model: (model.shift.mul_(0.5), model.layers[2][3].bias.add_(1))))
+    assert len(replays) == 4
+
+
+@full
+def test_a_weight_that_moves_between_the_passes(device, replays):
+    def move(model):
+        weight = model.layers[2][3].weight
+        weight.data = weight.data.clone()
+
+    twins = Twins(Stack(torch.tanh), device)
+    for step in [stack_step(device)] * 2 + [stack_step(device, move)]:
         twins.step(step)
-    assert tried and not replays
+    assert len(replays) == 1
 
 
 @full
@@ -271,6 +309,13 @@ def test_the_memory_for_graphs_can_be_set(device, replays, monkeypatch):
     monkeypatch.setenv("INDUCTOR_NT_GRAPH_GB", "8 GB")
     with pytest.raises(ValueError, match="a number of gigabytes, but is '8 GB'"):
         twins.ours(**twins.moved(zoo.batch("right")))
+
+
+@full
+def test_anomaly_mode_sees_each_layer(twins, replays):
+    with torch.autograd.set_detect_anomaly(True):
+        twins.step(learning(twins.batch()))
+    assert not replays
 
 
 @full

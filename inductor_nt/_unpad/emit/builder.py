@@ -101,6 +101,7 @@ class Builder(GraphAppendingTracer):
             is_tensor(node) and (is_float(node) or is_tuple(node)) and op_of(node) is not aten.detach
         )
         new.meta |= {"is_own": not is_shared, "is_heavy": rule.is_heavy, "is_pinned": rule.is_pinned}
+        new.meta["is_elementwise"] = rule.is_elementwise
         new.meta["is_large"] = bool(rule.work()) and not _is_narrowing(node)
         new.meta |= {"has_gradient": has_gradient, "is_plain": _is_plain(node, function)}
         return Proxy(new, self)
@@ -176,7 +177,8 @@ class Builder(GraphAppendingTracer):
 def _is_plain(node: Node, function: Any) -> bool:
     """Whether it neither waits for the device nor fails, whatever numbers it gets."""
     rule = rule_of(node)
-    if rule.waits or rule.is_random or rule.is_pinned:
+    devices = {value(x).device for x in (node, *rule.operands) if is_tensor(x) and not is_tuple(x)}
+    if rule.waits or rule.is_random or rule.is_pinned or len(devices) > 1:
         return False
     # Routing takes its indices from the largest scores, so they are in range.
     if rule.joint is not None or op_of(node) is aten.topk:

@@ -44,11 +44,11 @@ class Edges(NamedTuple):
     # For rows, the dim along which they lie, and their number. Shared prefixes have a second one for their keys.
     dims: dict[Node, tuple[int, Node]]
 
-    def sizes(self, values: Values, spare: int = 0) -> Values:
+    def sizes(self, values: Values) -> Values:
         """The integers of a call, with its rows rounded. More keys cost only their copies, so they round coarsely."""
         found = {x: values[x] for x in self.integers}
         for _, total in self.dims.values():
-            found[total] = rounded(values[total] + spare, 4 if total is self.total else 2)
+            found[total] = rounded(values[total], 4 if total is self.total else 2)
         if wants_flash(self.device):  # Only then do they choose a kernel.
             found |= {x: 1 << (values[x] - 1).bit_length() for x in self.hints}
         return found

@@ -14,6 +14,7 @@ from torch.fx.node import map_arg
 
 from .builder import passes_gradient
 from .edges import Values, edges_of
+from .finite import are_finite
 from .pieces import Piece
 from .repeats import is_free
 from .replay import Replay
@@ -83,12 +84,15 @@ class Layers:
             edges = edges_of(self.piece, nodes, given, inputs) if is_replayed and own[1:] else None
             if edges and not self.piece.traced.meta["modes"].grad:
                 yield Replay(edges, run, inputs)
-            # It keeps all its inputs for the backward pass, so nothing may write to one.
-            elif edges and not any(node.meta["is_pinned"] for node in self.piece.body):
+            elif edges and are_finite(nodes, edges.taken) and not self._writes():
                 kinds = list(dict.fromkeys(part.kind for part in own))
                 yield TrainingReplay(edges, run, inputs, functools.partial(_versions, kinds))
             else:
                 yield run
+
+    def _writes(self) -> bool:
+        """A replay keeps the rows that it takes, in case it must run again."""
+        return any(node.meta["is_pinned"] for node in self.piece.body)
 
     def _plan(self, inputs: dict[Node, Any]) -> list[_Part]:
         """The tensors of a call tell apart what looks alike in the graph."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -81,7 +83,7 @@ class Pool:
             self._handle, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device)  # type: ignore[assignment]
         # The graph must own the workspace whose address it keeps.
         torch._C._cuda_clearCublasWorkspaces()
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream), _keeping_garbage():
             graph.capture_begin(self._handle, "thread_local")
             try:
                 torch.empty(self.size * is_first, dtype=torch.uint8, device=self._device)
@@ -90,6 +92,18 @@ class Pool:
                 graph.capture_end()
                 torch._C._cuda_clearCublasWorkspaces()
         return Recording(graph.replay, list(map(_borrowed, inputs)), list(map(_borrowed, outputs)))
+
+
+@contextmanager
+def _keeping_garbage() -> Iterator[None]:
+    """To destroy an old graph would spoil a recording."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @torch.inference_mode(False)

@@ -6,12 +6,14 @@ The others run as usual. The pool stays reserved between steps, so it is made on
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +22,8 @@ from torch import Tensor
 from . import recording
 from .edges import Edges, Run, Values
 from .modes import Modes, in_checkpoint
+
+log = logging.getLogger("inductor_nt")
 
 # Among what a graph is given: the layers that this call has replayed so far.
 REPLAYED = ("replayed",)
@@ -30,14 +34,21 @@ _POOLS: weakref.WeakSet[_Pool] = weakref.WeakSet()
 _RECENT = 256
 # Calls with some sizes that run as usual. A recording takes about as long as two replays save.
 _PATIENCE = 2
-# How often it may fail to fit, or to foresee which results get a gradient.
-_TRIES = 4
+_CHANGED = (
+    "inductor_nt.unpad: a weight or buffer was written to before a repeated backward pass. Write to it afterwards, or set "
+    "INDUCTOR_NT_GRAPH_GB=0."
+)
 
 
 class _Pool(recording.Pool):
-    def __init__(self, device: torch.device, size: int, rows: int, versions: Hashable) -> None:
+    """`versions` is the compiled code that has run both ways, and `needed` has the weights that its backward pass reads."""
+
+    def __init__(
+        self, device: torch.device, size: int, rows: int, versions: Hashable, needed: list[bool]
+    ) -> None:
         super().__init__(device, size)
-        self.rows, self.versions = rows, versions
+        self.rows, self.versions, self.needed = rows, versions, needed
+        self.graphs: dict[Hashable, _Graphs] = {}
         self.holder: Callable[[], Any] = _nobody
         _POOLS.add(self)
 
@@ -47,22 +58,25 @@ def _nobody() -> None:
 
 
 class _Graphs(NamedTuple):
-    pool: _Pool
     forward: recording.Recording
     backward: recording.Recording
-    # Which results have a history, and for which of them the backward pass takes a gradient.
-    learnt: tuple[bool, ...]
-    graded: tuple[bool, ...]
+    learnt: list[bool]  # Which results have a history.
 
 
 class _Call:
-    """One that holds the pool, for as long as autograd holds it."""
+    """One that holds the pool, until its backward pass or for as long as autograd holds it."""
 
-    def __init__(self, replay: TrainingReplay, graphs: _Graphs, values: Values) -> None:
-        self.replay = replay
-        self.graphs: _Graphs | None = graphs  # Until its first backward pass.
+    def __init__(self, replay: TrainingReplay, pool: _Pool, graphs: _Graphs, values: Values) -> None:
+        self.replay, self.learnt, self.needed = replay, graphs.learnt, pool.needed
+        self.held: tuple[_Pool, _Graphs] | None = pool, graphs
         self.integers = {x: value for x, value in values.items() if x.meta["is_size"]}
-        graphs.pool.holder = weakref.ref(self)
+        self.weights = [values[x] for x in replay.edges.weights]
+        self.addresses, self.versions = replay.addresses[1:], _versions_of(self.weights)
+        pool.holder = weakref.ref(self)
+
+
+def _versions_of(tensors: Sequence[Tensor]) -> list[int]:
+    return [0 if x.is_inference() else x._version for x in tensors]
 
 
 class _Passes:
@@ -74,34 +88,38 @@ class _Passes:
     def forward(self, tensors: Sequence[Tensor], alias: Callable[[Tensor], Tensor] = Tensor.detach) -> Any:
         """On aliases, at which the backward pass ends, so that it calls no hook of the user's."""
         edges, values = self._edges, self._values
-        pairs = zip([*edges.taken, *edges.weights], [*tensors, *(values[x] for x in edges.weights)])
-        self._inputs = {x: alias(own).requires_grad_(values[x].requires_grad) for x, own in pairs}
-        self._results = edges.results(self._run, values | self._inputs)
-        self.learnt = tuple(x.requires_grad for x in self._results)
-        return self._results
+        pairs = zip(edges.taken + edges.weights, [*tensors, *(values[x] for x in edges.weights)])
+        self._inputs = {
+            x: alias(own).requires_grad_() if values[x].requires_grad else own for x, own in pairs
+        }
+        results = edges.results(self._run, values | self._inputs)
+        self.learnt, self._results = (
+            [x.requires_grad for x in results],
+            [x for x in results if x.requires_grad],
+        )
+        return results
 
-    def backward(self, graded: Sequence[bool], grads: Sequence[Tensor], create_graph: bool = False) -> Any:
-        results, inputs = [x for x, has_one in zip(self._results, graded) if has_one], self._inputs.values()
+    def backward(self, grads: Sequence[Tensor | None], create_graph: bool = False) -> list[Any]:
+        """There is one of `grads` for each result that has a history."""
+        results, inputs = self._results, self._inputs.values()
         del self._results, self._inputs
-        wanted = [x for x in inputs if x.requires_grad and results]
+        given = [torch.zeros_like(x) if grad is None else grad for x, grad in zip(results, grads)]
+        wanted = [x for x in inputs if x.requires_grad]
         with (
             torch.autograd.set_multithreading_enabled(False),
             torch.autocast(self._edges.device.type, enabled=False),
         ):
-            options: Any = {"create_graph": create_graph, "allow_unused": True}
-            found = iter(wanted and torch.autograd.grad(results, wanted, grads, **options))
-        return [next(found, None) if x.requires_grad else None for x in inputs]
+            found = iter(
+                torch.autograd.grad(results, wanted, given, create_graph=create_graph, allow_unused=True)
+            )
+        return [next(found) if x.requires_grad else None for x in inputs]
 
 
 class TrainingReplay:
     """As `Replay`. `versions` tells which compiled code some integers get."""
 
     def __init__(
-        self,
-        edges: Edges,
-        run: Run,
-        inputs: Values,
-        versions: Callable[[Values], Hashable],
+        self, edges: Edges, run: Run, inputs: Values, versions: Callable[[Values], Hashable]
     ) -> None:
         self.edges, self.run, self.modes = edges, run, Modes.now(edges.device.type)
         self._versions, self._lock = versions, threading.Lock()
@@ -110,96 +128,103 @@ class TrainingReplay:
         self._most_rows = 2 * recording.most_rows(weights, edges.device, 30)
         self._budget = _budget(edges.device)
         self._gradient_bytes = sum(x.nbytes for x in weights if x.requires_grad)
+        # For each row. What the forward pass stores is known once a backward pass has come.
         self._temporaries, self._stored = recording.temporaries(weights), 0.0
-        self._recent, self._tries = deque[int](maxlen=_RECENT), _TRIES
-        self._graded = (True,) * len(edges.given)
-        self._addresses: list[int] = []
-        self._seen = Counter[Hashable]()
-        self._graphs: dict[Hashable, _Graphs] = {}
+        self._has_learnt = self._has_given_up = False
+        self._recent, self._seen = deque[int](maxlen=_RECENT), Counter[Hashable]()
+        self.addresses: list[int] = []
         self._pool: _Pool | None = None
 
     def __call__(self, values: Values, replayed: set[Any]) -> None:
         """A call that has been `replayed` must round alike when it runs again, which it does with no gradients."""
         edges = self.edges
         if self in replayed:
-            sizes = edges.sizes(values, spare=1)
-            return values.update(
-                edges.cut_all(edges.results(self.run, values | sizes, edges.padded(values, sizes)), values)
-            )
+            sizes = edges.sizes(values)
+            results = edges.results(self.run, values | sizes, edges.padded(values, sizes))
+            return values.update(edges.cut_all(results, values))
+        if self._has_given_up or not _may_replay():
+            return self.run(values)
         with self._lock:
-            graphs = self._ready(values) if self._tries > 0 and _may_replay() else None
-            call = graphs and _Call(self, graphs, values)
-        if call:
-            replayed.add(self)
-            values.update(
-                zip(edges.given, _Replayed.apply(call, *(values[x] for x in edges.taken + edges.weights)))
-            )
-        elif self._stored or len(self._recent) < 2:  # The first call also allocates what lasts.
-            self.run(values)
-        else:
-            before = recording.allocated(edges.device)
-            self.run(values)
+            call = self._call(values)
+        if call is None:
+            return self.run(values) if self._stored else self._observe(values)
+        replayed.add(self)
+        values.update(
+            zip(edges.given, _Replayed.apply(call, *(values[x] for x in edges.taken), *call.weights))
+        )
+
+    def give_up(self) -> None:
+        self._has_given_up, self._pool = True, None
+
+    def _observe(self, values: Values) -> None:
+        """Only layers that are all trained, in one backward pass, are replayed. The first step allocates more."""
+        edges, before = self.edges, recording.allocated(self.edges.device)
+        self.run(values)
+        if self._has_learnt:
             self._stored = max(recording.allocated(edges.device) - before, 1) / values[edges.total]
+        elif learnt := [values[x] for x in edges.given if values[x].requires_grad]:
+            learnt[-1].register_hook(self._on_gradient)
 
-    def expect(self, graded: tuple[bool, ...]) -> None:
-        """From now on, gradients come for these results."""
-        with self._lock:
-            self._graded, self._tries = graded, self._tries - 1
-            self._pool, self._graphs = None, {}
+    def _on_gradient(self, grad: Tensor) -> None:
+        self._has_learnt = True
+        if torch._C._autograd._get_current_graph_task_keep_graph():
+            self.give_up()
 
-    def _ready(self, values: Values) -> _Graphs | None:
-        edges = self.edges
-        sizes = edges.sizes(values, spare=1)
+    def _call(self, values: Values) -> _Call | None:
+        edges, sizes = self.edges, self.edges.sizes(values)
         self._recent.append(sizes[edges.total])
         rows = max(self._recent)
         addresses = [recording.stream_of(edges.device), *(values[x].data_ptr() for x in edges.weights)]
-        if addresses != self._addresses or rows > self._most_rows or self._size(rows) > self._budget:
-            self._addresses, self._seen, self._pool, self._graphs = addresses, Counter(), None, {}
+        if addresses != self.addresses or rows > self._most_rows or self._size(rows) > self._budget:
+            self.addresses, self._seen, self._pool = addresses, Counter(), None
         if self._pool and rows > self._pool.rows:
-            self._pool, self._graphs = None, {}
+            self._pool = None
         if self._pool and self._pool.holder():
             return None
         key = edges.key(values, sizes), *(values[x].requires_grad for x in edges.taken)
-        if key not in self._graphs and self._seen[key] >= _PATIENCE and self._stored and recording.is_safe():
+        is_new = not (self._pool and key in self._pool.graphs)
+        if is_new and self._seen[key] >= _PATIENCE and self._stored and recording.is_safe():
             try:
-                fits = bool(self._pool) or self._new_pool(values, sizes, rows)
+                self._pool = self._pool or self._new_pool(values, sizes, rows)
                 self._record(key, values | sizes)
-            except torch.OutOfMemoryError:
-                fits = False
-            if not fits:
-                self._tries, self._seen, self._pool, self._graphs = self._tries - 1, Counter(), None, {}
+            except RuntimeError:  # Most likely for lack of memory.
+                log.debug("unpad could not record a training step", exc_info=True)
+                self.give_up()
         elif key in self._seen or len(self._seen) < recording.MOST_GRAPHS:
             self._seen[key] += 1
-        return self._graphs.get(key)
+        pool = self._pool
+        return _Call(self, pool, pool.graphs[key], values) if pool and key in pool.graphs else None
 
     def _size(self, rows: int) -> int:
         """In the backward pass, the weights' gradients take the place of what was stored."""
         return int(max(self._stored * rows, self._gradient_bytes)) + self._temporaries * rows
 
-    def _new_pool(self, values: Values, sizes: Values, rows: int) -> bool:
-        """Both passes run first, to compile and tune what they need. They must get no NaN out of the spare rows."""
-        edges, size = self.edges, self._size(rows)
+    def _new_pool(self, values: Values, sizes: Values, rows: int) -> _Pool | None:
+        """Both passes run first, to compile and tune what they need."""
+        edges, size, stored = self.edges, self._size(rows), set()
         is_over = size + sum(pool.size for pool in _POOLS) > self._budget
         if is_over or recording.memory(edges.device)[0] < 2 * size:
-            return False
+            self._seen.clear()
+            return None
+
+        def noted(x: Tensor) -> Tensor:
+            stored.add(x.untyped_storage().data_ptr())
+            return x.detach()
+
         passes = _Passes(self, values | sizes)
-        results = passes.forward(edges.padded(values, sizes))
-        zeros = [torch.zeros_like(x) for x in results if x.requires_grad]
-        del results
-        if any(x is not None and x.any() for x in passes.backward(passes.learnt, zeros)):
-            return False
+        with torch.autograd.graph.saved_tensors_hooks(noted, lambda x: x):
+            passes.forward(edges.padded(values, sizes))
+        passes.backward([None] * sum(passes.learnt))
         torch.cuda.empty_cache()  # The pool takes the place of what the layers have used so far.
-        self._pool = _Pool(edges.device, size, rows, self._versions(values | sizes))
-        return True
+        needed = [values[x].untyped_storage().data_ptr() in stored for x in edges.weights]
+        return _Pool(edges.device, size, rows, self._versions(values | sizes), needed)
 
     def _record(self, key: Hashable, values: Values) -> None:
         edges, pool, passes = self.edges, self._pool, _Passes(self, values)
         if pool and pool.versions == self._versions(values):
             forward = pool.record(passes.forward, [edges.empty(x, values[x], values) for x in edges.taken])
-            graded = tuple(map(bool.__and__, passes.learnt, self._graded))
-            like = [x for x, has_one in zip(forward.outputs, graded) if has_one]
-            backward = pool.record(lambda grads: passes.backward(graded, grads), like)
-            self._graphs[key] = _Graphs(pool, forward, backward, passes.learnt, graded)
+            backward = pool.record(passes.backward, list(compress(forward.outputs, passes.learnt)))
+            pool.graphs[key] = _Graphs(forward, backward, passes.learnt)
 
 
 def _budget(device: torch.device) -> float:
@@ -216,6 +241,7 @@ def _may_replay() -> bool:
     return torch.is_grad_enabled() and not (
         in_checkpoint()
         or recording.is_watched()
+        or torch.is_anomaly_enabled()
         or torch.are_deterministic_algorithms_enabled()
         or (is_one_of_many and torch.distributed.get_world_size() > 1)
     )
@@ -224,35 +250,45 @@ def _may_replay() -> bool:
 class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        edges, graphs = call.replay.edges, call.graphs
+        edges, graph = call.replay.edges, call.held[1].forward
+        edges.filled(graph.inputs, dict(zip(edges.taken, tensors)))
+        results = edges.cut_all(graph.replayed(), call.integers).values()
         ctx.call = call
-        ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
-        edges.filled(graphs.forward.inputs, dict(zip(edges.taken, tensors)))
-        results = edges.cut_all(graphs.forward.replayed(), call.integers).values()
-        ctx.mark_non_differentiable(*(x for x, is_learnt in zip(results, graphs.learnt) if not is_learnt))
+        # Autograd then refuses a change to the same weights as it would without a replay.
+        ctx.save_for_backward(*tensors[: len(edges.taken)], *compress(call.weights, call.needed))
+        ctx.mark_non_differentiable(*(x for x, is_learnt in zip(results, call.learnt) if not is_learnt))
         return tuple(results)
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        call, tensors = ctx.call, ctx.saved_tensors
-        replay, edges, graphs = call.replay, call.replay.edges, call.graphs
-        graded = tuple(x is not None for x in grads)
-        given = {x: grad for x, grad in zip(edges.given, grads) if grad is not None}
+        call, edges = ctx.call, ctx.call.replay.edges
+        taken, given = (
+            ctx.saved_tensors[: len(edges.taken)],
+            dict(compress(zip(edges.given, grads), call.learnt)),
+        )
+        held, call.held = call.held, None
         try:
-            if graphs and graded == graphs.graded and not torch.is_grad_enabled():
-                return None, *_replayed_gradients(edges, graphs.backward, given, call.integers)
+            if (
+                held
+                and not torch.is_grad_enabled()
+                and call.addresses == [x.data_ptr() for x in call.weights]
+            ):
+                return None, *_replayed_gradients(edges, held[1].backward, given, call.integers)
         finally:
-            if graphs:
-                call.graphs, graphs.pool.holder = None, _nobody
-        if graphs and graded != graphs.graded:
-            replay.expect(graded)
-        # As in a checkpoint: for other results, for a second backward pass, or for one that has a history itself.
-        passes = _Passes(replay, call.integers | dict(zip(edges.taken + edges.weights, tensors)))
-        with replay.modes.entered():
-            passes.forward(tensors[: len(edges.taken)], torch.ops.aten.alias)
-        return None, *passes.backward(graded, list(given.values()), torch.is_grad_enabled())
+            if held:
+                held[0].holder = _nobody
+        # As in a checkpoint: for a second backward pass, one with a history of its own, or weights that have moved.
+        call.replay.give_up()
+        if call.versions != _versions_of(call.weights):
+            raise RuntimeError(_CHANGED)
+        passes = _Passes(
+            call.replay, call.integers | dict(zip(edges.taken + edges.weights, [*taken, *call.weights]))
+        )
+        with call.replay.modes.entered():
+            passes.forward(taken, torch.ops.aten.alias)
+        return None, *passes.backward(list(given.values()), torch.is_grad_enabled())
 
 
 def _replayed_gradients(
@@ -260,9 +296,10 @@ def _replayed_gradients(
 ) -> list[Any]:
     for (x, grad), own in zip(given.items(), graph.inputs):
         dim = edges.dims[x][0]
-        real, spare = own.tensor_split([grad.shape[dim]], dim)
-        real.copy_(grad)
+        real, spare = own.tensor_split([0 if grad is None else grad.shape[dim]], dim)
         spare.zero_()
+        if grad is not None:
+            real.copy_(grad)
     found = graph.replayed()
     of_rows = [None if rows is None else edges.cut(x, rows, integers) for x, rows in zip(edges.taken, found)]
     of_weights = found[len(of_rows) :]
