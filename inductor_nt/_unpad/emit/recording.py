@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -48,13 +49,14 @@ def is_watched() -> bool:
 def is_safe() -> bool:
     """During a recording, another thread could neither wait for the device nor draw random numbers there.
 
-    Only torch's own allocator keeps a graph's memory in its place.
+    Only torch's caching allocator keeps a graph's memory in its place.
     """
     main = threading.main_thread()
     is_alone = threading.current_thread() is main and all(
         x.daemon or x is main for x in threading.enumerate()
     )
-    return is_alone and not is_watched() and torch.cuda.get_allocator_backend() == "native"
+    is_caching = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") == "0"
+    return is_alone and is_caching and not is_watched() and torch.cuda.get_allocator_backend() == "native"
 
 
 class Recording(NamedTuple):
