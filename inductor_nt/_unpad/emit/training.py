@@ -171,6 +171,7 @@ class TrainingReplay:
             self.give_up()
 
     def _call(self, values: Values) -> _Call | None:
+        """If these sizes have their graphs, the forward one is launched."""
         edges, sizes = self.edges, self.edges.sizes(values)
         self._recent.append(sizes[edges.total])
         rows = max(self._recent)
@@ -192,8 +193,12 @@ class TrainingReplay:
                 self.give_up()
         elif key in self._seen or len(self._seen) < recording.MOST_GRAPHS:
             self._seen[key] += 1
-        pool = self._pool
-        return _Call(self, pool, pool.graphs[key], values) if pool and key in pool.graphs else None
+        if not (self._pool and (graphs := self._pool.graphs.get(key))):
+            return None
+        # The device has been idle since the checks, so it starts before autograd takes its notes.
+        edges.filled(graphs.forward.inputs, values)
+        graphs.forward.replay()
+        return _Call(self, self._pool, graphs, values)
 
     def _size(self, rows: int) -> int:
         """In the backward pass, the weights' gradients take the place of what was stored."""
@@ -250,9 +255,8 @@ def _may_replay() -> bool:
 class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        edges, graph = call.replay.edges, call.held[1].forward
-        edges.filled(graph.inputs, dict(zip(edges.taken, tensors)))
-        results = edges.cut_all(graph.replayed(), call.integers).values()
+        edges = call.replay.edges
+        results = edges.cut_all(call.held[1].forward.outputs, call.integers).values()
         ctx.call = call
         ctx.set_materialize_grads(False)
         # Autograd then refuses a change to the same weights as it would without a replay.
