@@ -115,7 +115,47 @@ def test_calls_that_overlap_or_come_twice(twins, replays):
         return learning(second)(model) + loss
 
     twins.step(twice)
-    assert len(replays) == 2 + 4  # After a second backward pass, no more.
+    assert len(replays) == 2 + 2  # After `retain_graph`, no more.
+
+
+def scaled(model):
+    """No version counter sees it."""
+    model.layers[2][3].weight.data.mul_(1.5)
+
+
+def test_a_write_between_two_backward_passes_leaves_what_was_stored(device, replays):
+    twins, mask = Twins(Stack(torch.tanh), device), make_mask("right").to(device)
+    x = torch.randn(*mask.shape, 16, device=device)
+
+    def step(model):
+        loss = model(x, mask)[mask.bool()].square().mean()
+        for is_last in (False, False, True):
+            model.zero_grad()
+            loss.backward(retain_graph=not is_last)
+            scaled(model)
+        return loss
+
+    for each in [stack_step(device)] * 2 + [step]:
+        twins.step(each)
+    assert len(replays) == 2
+
+
+@full
+def test_layers_never_run_again_on_other_weights(device, replays):
+    twins, mask = Twins(Stack(torch.tanh), device), make_mask("right").to(device)
+    x = torch.randn(*mask.shape, 16, device=device)
+
+    def step(model):
+        loss = model(x, mask)[mask.bool()].square().mean()
+        scaled(model)
+        loss.backward(retain_graph=True)
+        if model is twins.ours:
+            with pytest.raises(RuntimeError, match="has changed since the forward pass"):
+                torch.autograd.grad(loss, model.layers[2][3].weight)
+        return loss
+
+    for each in [stack_step(device)] * 2 + [step]:
+        twins.step(each)
 
 
 @full

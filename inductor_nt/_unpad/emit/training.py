@@ -35,8 +35,8 @@ _RECENT = 256
 # Calls with some sizes that run as usual. A recording takes about as long as two replays save.
 _PATIENCE = 2
 _CHANGED = (
-    "inductor_nt.unpad: a weight or buffer was written to before a repeated backward pass. Write to it afterwards, or set "
-    "INDUCTOR_NT_GRAPH_GB=0."
+    "inductor_nt.unpad: this backward pass must run the layers again, but a weight or buffer has changed since the forward "
+    "pass. Change it after the first backward pass, or set INDUCTOR_NT_GRAPH_GB=0."
 )
 
 
@@ -71,12 +71,20 @@ class _Call:
         self.held: tuple[_Pool, _Graphs] | None = pool, graphs
         self.integers = {x: value for x, value in values.items() if x.meta["is_size"]}
         self.weights = [values[x] for x in replay.edges.weights]
-        self.addresses, self.versions = replay.addresses[1:], _versions_of(self.weights)
+        self.addresses = replay.addresses[1:]
+        self.passes: _Passes | None = None  # For each backward pass that no graph can do.
         pool.holder = weakref.ref(self)
 
-
-def _versions_of(tensors: Sequence[Tensor]) -> list[int]:
-    return [0 if x.is_inference() else x._version for x in tensors]
+    def run_again(self, taken: Sequence[Tensor], replayed: Sequence[Tensor]) -> None:
+        """As a checkpoint does. Only the results show a write through ``.data``, or by a fused optimizer."""
+        replay, edges = self.replay, self.replay.edges
+        values = self.integers | dict(zip(edges.taken + edges.weights, [*taken, *self.weights]))
+        replay.give_up()
+        with replay.modes.entered():
+            pairs = zip(replay.with_spare_rows(values).values(), edges.cut_all(replayed, values).values())
+            if all(torch.allclose(*pair, rtol=0, atol=0, equal_nan=True) for pair in pairs):
+                self.passes = _Passes(replay, values)
+                self.passes.forward(taken, torch.ops.aten.alias)
 
 
 class _Passes:
@@ -99,10 +107,13 @@ class _Passes:
         )
         return results
 
-    def backward(self, grads: Sequence[Tensor | None], create_graph: bool = False) -> list[Any]:
+    def backward(
+        self, grads: Sequence[Any], retain_graph: bool = False, create_graph: bool = False
+    ) -> list[Any]:
         """There is one of `grads` for each result that has a history."""
         results, inputs = self._results, self._inputs.values()
-        del self._results, self._inputs
+        if not retain_graph:
+            del self._results, self._inputs
         given = [torch.zeros_like(x) if grad is None else grad for x, grad in zip(results, grads)]
         wanted = [x for x in inputs if x.requires_grad]
         with (
@@ -110,7 +121,7 @@ class _Passes:
             torch.autocast(self._edges.device.type, enabled=False),
         ):
             found = iter(
-                torch.autograd.grad(results, wanted, given, create_graph=create_graph, allow_unused=True)
+                torch.autograd.grad(results, wanted, given, retain_graph, create_graph, allow_unused=True)
             )
         return [next(found) if x.requires_grad else None for x in inputs]
 
@@ -139,9 +150,7 @@ class TrainingReplay:
         """A call that has been `replayed` must round alike when it runs again, which it does with no gradients."""
         edges = self.edges
         if self in replayed:
-            sizes = edges.sizes(values)
-            results = edges.results(self.run, values | sizes, edges.padded(values, sizes))
-            return values.update(edges.cut_all(results, values))
+            return values.update(self.with_spare_rows(values))
         if self._has_given_up or not _may_replay():
             return self.run(values)
         with self._lock:
@@ -152,6 +161,11 @@ class TrainingReplay:
         values.update(
             zip(edges.given, _Replayed.apply(call, *(values[x] for x in edges.taken), *call.weights))
         )
+
+    def with_spare_rows(self, values: Values) -> Values:
+        """The results of a replay, to the bit."""
+        edges, sizes = self.edges, self.edges.sizes(values)
+        return edges.cut_all(edges.results(self.run, values | sizes, edges.padded(values, sizes)), values)
 
     def give_up(self) -> None:
         self._has_given_up, self._pool = True, None
@@ -272,27 +286,21 @@ class _Replayed(torch.autograd.Function):
             ctx.saved_tensors[: len(edges.taken)],
             dict(compress(zip(edges.given, grads), call.learnt)),
         )
+        comes_again = torch._C._autograd._get_current_graph_task_keep_graph()
         held, call.held = call.held, None
-        try:
-            if (
-                held
-                and not torch.is_grad_enabled()
-                and call.addresses == [x.data_ptr() for x in call.weights]
-            ):
-                return None, *_replayed_gradients(edges, held[1].backward, given, call.integers)
-        finally:
-            if held:
-                held[0].holder = _nobody
-        # As in a checkpoint: for a second backward pass, one with a history of its own, or weights that have moved.
-        call.replay.give_up()
-        if call.versions != _versions_of(call.weights):
+        if held:
+            pool, graphs = held
+            fits = not torch.is_grad_enabled() and call.addresses == [x.data_ptr() for x in call.weights]
+            try:
+                if comes_again or not fits:  # The backward graph overwrites what was stored.
+                    call.run_again(taken, graphs.forward.outputs)
+                if fits:
+                    return None, *_replayed_gradients(edges, graphs.backward, given, call.integers)
+            finally:
+                pool.holder = _nobody
+        if call.passes is None:
             raise RuntimeError(_CHANGED)
-        passes = _Passes(
-            call.replay, call.integers | dict(zip(edges.taken + edges.weights, [*taken, *call.weights]))
-        )
-        with call.replay.modes.entered():
-            passes.forward(taken, torch.ops.aten.alias)
-        return None, *passes.backward(list(given.values()), torch.is_grad_enabled())
+        return None, *call.passes.backward(list(given.values()), comes_again, torch.is_grad_enabled())
 
 
 def _replayed_gradients(
