@@ -99,6 +99,20 @@ def test_few_labels(labelled):
     )
 
 
+@pytest.mark.full
+def test_a_program_that_forbids_hooks_on_saved_tensors():
+    models, inputs = both(zoo.build("llama", "ForCausalLM", **WIDE)), few_labels("ForCausalLM")
+
+    def check(read):
+        with torch.autograd.graph.disable_saved_tensors_hooks("no hooks"):
+            want, got = (torch.autograd.grad(read(one(**inputs)), [*one.parameters()]) for one in models)
+        assert_alike(got, want, 1e-4)
+
+    check(lambda output: output.loss)
+    with pytest.warns(UserWarning, match="padded positions of an output are read"):
+        check(lambda output: output.logits.square().mean())
+
+
 def test_logits_can_be_read_after_the_step():
     models, inputs = both(zoo.build("llama", "ForCausalLM")), few_labels("ForCausalLM")
     found = []

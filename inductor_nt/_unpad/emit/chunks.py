@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import Node
 
 from . import runtime
-from .modes import Modes
+from .modes import Modes, saving_unseen
 
 # With fewer classes, the logits are no larger than what a layer stores.
 LEAST_CLASSES = 8192
@@ -55,8 +54,7 @@ class Chunked:
         for given in self._chunks(args):
             for at in wanted:
                 given[at] = given[at].detach().requires_grad_()
-            # A checkpoint around the call must not count what we save.
-            with torch.set_grad_enabled(bool(wanted)), saved_tensors_hooks(Tensor.detach, lambda x: x):
+            with torch.set_grad_enabled(bool(wanted)), saving_unseen():
                 (loss,) = self.compiled.run(given)
             losses.append(loss.detach())
             leaves = [given[at] for at in wanted]

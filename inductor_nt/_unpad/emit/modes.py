@@ -5,10 +5,11 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import GraphModule
 from torch.utils.checkpoint import _CheckpointFrame
 
@@ -37,6 +38,11 @@ class Modes(NamedTuple):
 def in_checkpoint() -> bool:
     """Whether hooks take the saved tensors, as those of a checkpoint do, which then runs this code again."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def saving_unseen() -> AbstractContextManager[None]:
+    """For a backward pass of our own, whose saved tensors a checkpoint around the call must not count."""
+    return saved_tensors_hooks(torch.Tensor.detach, lambda x: x) if in_checkpoint() else nullcontext()
 
 
 def must_repeat(traced: GraphModule) -> bool:

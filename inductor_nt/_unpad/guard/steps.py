@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..emit import runtime
-from ..emit.modes import Modes, in_checkpoint
+from ..emit.modes import Modes, in_checkpoint, saving_unseen
 from .form import Form
 
 _local = threading.local()
@@ -120,8 +120,7 @@ class Step:
         inputs = [exact(x) if isinstance(x, Cell) else x for x in self.inputs]
         inputs = list(map(_detached, inputs))
         leaves = [inputs[number].requires_grad_() for number in wanted]
-        # A checkpoint around this must not count what we save.
-        with self._as_it_was(grad=True), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+        with self._as_it_was(grad=True), saving_unseen():
             results = self.padded(inputs)
         used = [index for index in grads if results[index].requires_grad]
         if not used:
