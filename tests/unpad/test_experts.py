@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import inductor_nt
 
-from .oracle import Pair, make_mask
+from . import zoo
+from .oracle import Pair, cases, make_mask
 from .test_rules import D, Model, run
 
 EXPERTS, CHOICES = 4, 2
@@ -57,6 +59,45 @@ def test_experts_run_packed(name):
 
 def test_routing_with_a_capacity_stays_exact():
     assert run(None, "right", Pair(Experts(UNSORTS["argsort"], capacity=9))).share < 1
+
+
+def zeros():
+    return torch.zeros(EXPERTS)
+
+
+# From each token's choices and whether it is real, to the tokens of each expert.
+COUNTS = {
+    "scatter_add": lambda choices, real: zeros().scatter_add_(
+        0, choices.flatten(), real.repeat_interleave(CHOICES)
+    ),
+    "index_add": lambda choices, real: zeros().index_add_(
+        0, choices.flatten(), real.repeat_interleave(CHOICES)
+    ),
+    "one_hot": lambda choices, real: (F.one_hot(choices, EXPERTS) * real[:, None, None]).sum((0, 1)),
+}
+
+
+def balancing(count, weigh):
+    def rest(m, h, mask):
+        gates, real = m.second(h).flatten(0, 1)[:, :EXPERTS].softmax(-1), mask.flatten().float()
+        return (count(gates.topk(CHOICES).indices, weigh(real)) * (gates * real[:, None]).sum(0)).sum()
+
+    return rest
+
+
+@pytest.mark.parametrize("name", cases(COUNTS, ["scatter_add"]))
+def test_a_balancing_loss_runs_packed_if_it_counts_no_padding(name):
+    for side in ("right", "gaps"):
+        assert run(balancing(COUNTS[name], lambda real: real), side) == (1, [])
+    assert run(balancing(COUNTS[name], lambda real: real.roll(1)), "right").share < 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "gpt_oss", "olmoe"])
+def test_the_balancing_loss_of_transformers(family):
+    pair = Pair(zoo.build(family, "ForCausalLM", output_router_logits=True, num_key_value_heads=2))
+    found = pair.check((), zoo.batch("right", "ForCausalLM"), lambda output: (output.loss, output.aux_loss))
+    assert found == (1, [])
 
 
 @pytest.mark.full

@@ -19,6 +19,7 @@ from ..nodes import (
     arguments,
     aten,
     is_float,
+    is_shaped_as,
     is_size,
     is_tensor,
     is_tuple,
@@ -209,6 +210,21 @@ class Scatter(Along):
         """0 is as good an index as any, where all that it can reach is in doubt."""
         is_lined_up = all(dims == self.dims[0] for dims in self.dims or ())  # type: ignore[index]
         return () if self.dims and is_lined_up else super().needs_exact()
+
+
+@rule_for("scatter_add index_add")
+class ScatterAdd(Scatter):
+    """Where a mask makes the term zero, the index does not matter. A balancing loss counts its tokens so."""
+
+    @classmethod
+    def claims(cls, node: Node) -> bool:
+        return super().claims(node) and len(set(map(rank, operands(node)))) == 1
+
+    def reads(self, facts: Facts, flags: Sequence[Fact | None]) -> Fact:
+        _, index, terms = self.operands
+        zeros = facts.zeros(terms) if flags[1] is not None and is_shaped_as(index, terms) else None
+        self.may_clear = zeros is not None
+        return super().reads(facts, flags if zeros is None else [flags[0], flags[1] & ~zeros, flags[2]])  # type: ignore[operator]
 
 
 @rule_for("linalg_solve linalg_solve_ex")
