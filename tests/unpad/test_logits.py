@@ -118,6 +118,25 @@ def test_a_loss_outside_the_model_stores_no_logits(name, models, inputs):
     assert 0 < widest.rows <= CHUNK
 
 
+def test_a_backward_pass_in_inference_mode(models, inputs):
+    for model in models:
+        loss = LOSSES["mean"](*shifted(model(**inputs), inputs["ids"], inputs["attention_mask"]))
+        with torch.inference_mode():
+            loss.backward()
+    want, got = ([x.grad for x in model.parameters() if x.grad is not None] for model in models)
+    assert_alike(got, want, 1e-4)
+
+
+@pytest.mark.full
+def test_batched_gradients_of_logits_that_are_read_twice(models, inputs):
+    def rows(model):
+        found = LOSSES["logsumexp"](*shifted(model(**inputs), inputs["ids"], inputs["attention_mask"])).sum(1)
+        seeds = torch.eye(len(found), device=found.device)
+        return torch.autograd.grad(found, model.head.weight, seeds, is_grads_batched=True)
+
+    assert_alike(rows(models[1]), rows(models[0]), 1e-4)
+
+
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.view_as(x))
     backward = staticmethod(lambda ctx, grad: -grad)

@@ -141,6 +141,25 @@ def test_a_write_between_two_backward_passes_leaves_what_was_stored(device, repl
 
 
 @full
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_layer_that_is_frozen_for_one_of_two_backward_passes(mode, twins, replays):
+    batch = twins.batch()
+
+    def step(model):
+        loss = model(**batch).loss
+        model.model.layers[1].requires_grad_(False)
+        with mode():
+            loss.backward(retain_graph=True)
+        model.model.layers[1].requires_grad_(True)
+        with mode():
+            loss.backward()
+        return loss
+
+    twins.step(step)
+    assert len(replays) == 2
+
+
+@full
 def test_layers_never_run_again_on_other_weights(device, replays):
     twins, mask = Twins(Stack(torch.tanh), device), make_mask("right").to(device)
     x = torch.randn(*mask.shape, 16, device=device)

@@ -75,10 +75,18 @@ class _Call:
         self.passes: _Passes | None = None  # For each backward pass that no graph can do.
         pool.holder = weakref.ref(self)
 
-    def run_again(self, taken: Sequence[Tensor], replayed: Sequence[Tensor]) -> None:
-        """As a checkpoint does. Only the results show a write through ``.data``, or by a fused optimizer."""
+    @torch.inference_mode(False)
+    def run_again(self, taken: Sequence[Tensor], learns: Sequence[bool], replayed: Sequence[Tensor]) -> None:
+        """As a checkpoint does. Only the results show a write through ``.data``, or by a fused optimizer.
+
+        `learns` says which inputs wanted a gradient at the time. A weight may have been frozen since, for one pass.
+        """
         replay, edges = self.replay, self.replay.edges
-        values = self.integers | dict(zip(edges.taken + edges.weights, [*taken, *self.weights]))
+        given = zip(edges.taken + edges.weights, [*taken, *self.weights], learns)
+        values = self.integers | {
+            x: own if own.requires_grad and does else own.detach().requires_grad_(does)
+            for x, own, does in given
+        }
         replay.give_up()
         with replay.modes.entered():
             pairs = zip(replay.with_spare_rows(values).values(), edges.cut_all(replayed, values).values())
@@ -293,7 +301,7 @@ class _Replayed(torch.autograd.Function):
             fits = not torch.is_grad_enabled() and call.addresses == [x.data_ptr() for x in call.weights]
             try:
                 if comes_again or not fits:  # The backward graph overwrites what was stored.
-                    call.run_again(taken, graphs.forward.outputs)
+                    call.run_again(taken, ctx.needs_input_grad[1:], graphs.forward.outputs)
                 if fits:
                     return None, *_replayed_gradients(edges, graphs.backward, given, call.integers)
             finally:

@@ -176,7 +176,7 @@ def gradients(
     """For a backward pass. The views keep the tensors' own hooks out of it."""
     has_graph, found = torch.is_grad_enabled(), iter(list[Any]())
     if grad is not None:
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():
             given = [x.view_as(x) for x in tensors]
             result = compute(given)
         if result.requires_grad:

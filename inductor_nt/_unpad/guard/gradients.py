@@ -58,9 +58,9 @@ class Sealed(Tensor):
                 return cls.of(args[0].held)
         if func is torch.ops.aten.add.Tensor and not kwargs and all(_is_sealed(x) for x in args):
             a, b = (x.held.form for x in args)
-            return cls.of(
-                _Held(a.holding(a.data + b.data) if _is_alike(a, b) else Form(_dense(a) + _dense(b)))
-            )
+            with torch.overrides.enable_reentrant_dispatch():  # The data may be batched.
+                total = a.holding(a.data + b.data) if _is_alike(a, b) else Form(_dense(a) + _dense(b))
+            return cls.of(_Held(total))
         return cls.__torch_function__(func, types, args, kwargs)
 
 
