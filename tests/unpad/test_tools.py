@@ -201,6 +201,7 @@ def _one_process(rank, store, how):
         want, gathered = model(**batches[0]).logits, wrapped(**batches[0]).logits
         dist.all_reduce(gathered)
         torch.testing.assert_close(gathered, 2 * want, rtol=1e-3, atol=1e-4)
+    del wrapped  # As the group's last owner, it would hold the GIL while it waits for threads that need it.
     dist.destroy_process_group()
 
 
