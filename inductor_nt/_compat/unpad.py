@@ -49,11 +49,12 @@ def _convert_frame(stock: Callable[..., Any], wrapper: Any, frame: Any, *args: A
     if (call := Call.active()) is None:
         return stock(wrapper, frame, *args, **kwargs)
     progress.compiling()
-    before = _breaks()
+    before, call.has_compiled = _breaks(), True
+    hooks = {"skip_nnmodule_hook_guards": False} if call.memory.guards_hooks else {}
     # Duck sizes would recompile after a batch with B = S.
     with (
         compile_lock,
-        torch._dynamo.config.patch(_SETTINGS),
+        torch._dynamo.config.patch(_SETTINGS | hooks),
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         remembering(),
     ):

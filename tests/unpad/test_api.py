@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import inductor_nt
 
-from .oracle import Pair, make_mask
+from .oracle import Pair, cases, make_mask
 from .test_rules import FREE_OF_PADDING, D, Model, run, written_out
 
 
@@ -213,3 +213,31 @@ def test_a_pipeline_is_refused_with_a_pointer_to_its_model():
 
     with pytest.raises(TypeError, match=r"got a Pipeline\. Pass its model: unpad\(x\.model\)"):
         inductor_nt.unpad(Pipeline())
+
+
+LATE_HOOKS = {
+    "after": lambda part: part.register_forward_hook(lambda module, args, y: y * 3),
+    "before": lambda part: part.register_forward_pre_hook(lambda module, args: args[0] * 3),
+    "backward": lambda part: part.register_full_backward_pre_hook(lambda module, grads: (grads[0] * 3,)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:inductor_nt.unpad")
+@pytest.mark.parametrize("as_function", cases([False, True], [False]))
+@pytest.mark.parametrize("name", cases(LATE_HOOKS, ["after"]))
+def test_hooks_that_come_and_go_after_the_first_call(name, as_function):
+    padded, (x, mask) = Model(pooled), batch()
+    model = copy.deepcopy(padded)
+    function = (lambda x, attention_mask: model(x, attention_mask)) if as_function else model
+    ours = inductor_nt.unpad(function, backend="eager")
+
+    def check():
+        got, want = ours(x, mask), padded(x, mask)
+        grads = [torch.autograd.grad(y.sum(), own.first.weight) for y, own in ((got, model), (want, padded))]
+        torch.testing.assert_close((got, grads[0]), (want, grads[1]), rtol=1e-4, atol=1e-4)
+
+    check()
+    for part in ("qkv", "second"):
+        with LATE_HOOKS[name](getattr(model, part)), LATE_HOOKS[name](getattr(padded, part)):
+            check()
+        check()

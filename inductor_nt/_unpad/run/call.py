@@ -40,6 +40,8 @@ class Memory:
     read_recurrences: set[Any] = field(default_factory=set)
     # The `padding_idx` of the model's first embedding.
     padding_id: int | None = None
+    # Whether Dynamo is to guard each module for having no hooks.
+    guards_hooks: bool = False
 
 
 class Rows(NamedTuple):
@@ -56,6 +58,7 @@ class Call:
         self.masks, self.mode, self.memory = masks, mode, memory or Memory()
         self.notes: list[Note] = []
         self.plans: list[Any] = []
+        self.has_compiled = False
         self._runs: list[tuple[Any, Any]] = []
         self.answers = Answers(masks.tensors if masks else list, self.memory.later)
         self.hints = Hints(masks, self.memory.padding_id) if masks else None

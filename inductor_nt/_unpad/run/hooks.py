@@ -1,8 +1,4 @@
-"""Hooks that pile up. transformers adds one each time that checkpointing is switched on, as a trainer may at every step.
-
-Dynamo would compile anew for each. So where a module's last hooks do nothing but the same ``requires_grad_``, a call
-runs only the first of them.
-"""
+"""Hooks that are added to a model between its calls."""
 
 from __future__ import annotations
 
@@ -11,6 +7,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+
+
+def empty_hooks(model: nn.Module) -> list[dict[int, Any]]:
+    """Dynamo misses a part's first hook, unless it guards these. That takes a hundred times as long as to look at them."""
+    parts = (part for part in model.modules() if part is not model)
+    found = (
+        (x._forward_pre_hooks, x._forward_hooks, x._backward_pre_hooks, x._backward_hooks) for x in parts
+    )
+    return [hooks for own in found for hooks in own if not hooks]
 
 
 def _wants_gradient(module: nn.Module, args: Any, output: Tensor) -> None:
@@ -24,6 +29,11 @@ def _body(hook: Any) -> Any:
 
 @contextmanager
 def without_repeats(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Where a module's last hooks do nothing but the same ``requires_grad_``, only the first of them runs.
+
+    transformers adds one each time that checkpointing is switched on, as a trainer may at every step, and Dynamo
+    would compile anew for each.
+    """
     hidden = []
     for hooks in (module._forward_hooks for module in modules if len(module._forward_hooks) > 1):
         keys, same = list(hooks), _body(_wants_gradient)

@@ -12,7 +12,7 @@ from ..emit.compiler import Compiler, own_frame
 from ..guard import releases, tensor
 from ..nodes import Note
 from .call import Call, Memory
-from .hooks import without_repeats
+from .hooks import empty_hooks, without_repeats
 from .masks import Masks, Reader
 from .outputs import READ_AFTER_BREAK, READ_OUTSIDE
 from .recurrences import RNN_IS_READ, settle_states
@@ -44,11 +44,12 @@ class Runner:
         capturing: Any = {"dynamic": True} | {
             name: option for name, option in options.items() if name not in ("backend", "mode", "options")
         }
-        self._unpadded = torch.compile(own_frame(_call), backend=Backend(Compiler.of(**own)), **capturing)
+        self._anew = lambda: torch.compile(own_frame(_call), backend=Backend(Compiler.of(**own)), **capturing)
+        self._unpadded, self._empty_hooks = self._anew(), list[Any]()
         owner = getattr(function, "__self__", None)
         parts = owner.modules() if isinstance(owner, torch.nn.Module) else ()
         self._leaves = [part for part in parts if not part._modules]
-        self._memory, self._has_used_a_mask = Memory(), False
+        self._memory, self._has_used_a_mask = Memory(guards_hooks=not self._leaves), False
         tables = (part for part in self._leaves if isinstance(part, torch.nn.Embedding))
         self._memory.padding_id = next((table.padding_idx for table in tables), None)
         self._warned = {READ_AFTER_BREAK, READ_OUTSIDE, RNN_IS_READ}  # The read itself tells of these.
@@ -78,13 +79,18 @@ class Runner:
             call = Call()
             call.notes.append(Note("tangent", None, "forward-mode AD is on"))
             return self._as_it_is(function, *args, **kwargs), call
-        call = Call(masks, getattr(getattr(function, "__self__", None), "training", None), self._memory)
+        if any(self._empty_hooks):
+            self._memory.guards_hooks, self._unpadded, self._empty_hooks = True, self._anew(), []
+        owner: Any = getattr(function, "__self__", None)
+        call = Call(masks, getattr(owner, "training", None), self._memory)
         with (
             call.entered(),
             tensor.collected(self._padding != "exact") as guarded,
             without_repeats(self._leaves),
         ):
             result = self._unpadded(function, *args, **kwargs)
+        if call.has_compiled and not self._memory.guards_hooks:
+            self._empty_hooks = empty_hooks(owner)
         settle_states(call, guarded, self._padding)
         if self._padding != "exact":
             call.token.is_quiet = True
