@@ -227,6 +227,16 @@ def test_the_last_resort_is_one_node_of_a_graph(name):
 
 
 @pytest.mark.filterwarnings("ignore:.*runs on each sequence in turn")
+def test_the_last_resort_gives_gradients_in_inference_mode():
+    form, op = HOLES._replace(sizes=(3, 2, 4)), LAST_RESORT["conv_transpose1d"]
+    values, x = batch(form)
+    compiled = torch.compile(lambda x: op(x).sum(), fullgraph=True, backend="aot_eager")
+    losses = compiled(x), sum(op(rows[None]).sum() for rows in form.split(values))
+    with torch.inference_mode():
+        torch.testing.assert_close(*(torch.autograd.grad(loss, values) for loss in losses))
+
+
+@pytest.mark.filterwarnings("ignore:.*runs on each sequence in turn")
 def test_a_split_is_in_the_graph_if_its_number_of_parts_is_fixed():
     def last_part(sizes, **options):
         torch._dynamo.reset()

@@ -98,6 +98,16 @@ def reads(side="right", **how):
     return [one for one in caught if READ in str(one.message)]
 
 
+def test_a_backward_pass_in_inference_mode():
+    found, inputs = [], batch("right")
+    for model in pair():
+        out = Chunked.apply(model(*inputs).flatten(0, 1), WEIGHT, nothing, nothing)
+        loss = out.masked_fill(inputs[1].flatten() == 0, 0).sum()
+        with torch.inference_mode():
+            found.append(torch.autograd.grad(loss, WEIGHT))
+    assert_alike(found[1], found[0], 1e-4)
+
+
 @pytest.mark.parametrize("name", KEEP_ROWS_APART)
 def test_a_function_that_keeps_rows_apart_reads_no_padding(name):
     assert not reads("gaps", forward=KEEP_ROWS_APART[name], backward=KEEP_ROWS_APART[name])

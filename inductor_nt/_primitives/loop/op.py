@@ -75,6 +75,7 @@ def _run(text: str, tensors: list[Tensor], offsets: list[Tensor], lengths: list[
     return [*outputs, torch.tensor(ends, device=offsets[0].device)]
 
 
+@torch.inference_mode(False)
 def _gradients(
     text: str,
     tensors: list[Tensor],

@@ -150,10 +150,9 @@ class _Chunks(torch.autograd.Function):
         (blank, *tensors), recipe = ctx.saved_tensors, ctx.recipe
         found: list[Any] = [None] * (6 + len(tensors))
         if grad is not None and recipe.head.is_watched:
-            places = torch.cat(ctx.parts)
 
             def whole(given: Sequence[Tensor]) -> Tensor:
-                dense = Filled.apply(given[0], ctx.form.dense())
+                dense, places = Filled.apply(given[0], ctx.form.dense()), torch.cat(ctx.parts)
                 return ctx.reduce(dense.movedim(recipe.dim, -1).flatten(0, -2)[places], places)
 
             found[5:6] = gradients(whole, [blank], ctx.needs_input_grad[5:6], grad)
