@@ -83,7 +83,7 @@ def _build(spec: Spec, compiler: Nvidia | Amd | Intel) -> Built:
         exec(compile(spec.module, file, "exec", dont_inherit=True), scope)
         aligned = {(index,): [["tt.divisibility", 16]] for index in spec.aligned}
         function, reader = scope[spec.name], triton.compiler.ASTSource
-        if function.is_gluon():
+        if "gluon" in scope:  # Intel's Triton is too old to be asked.
             from triton.experimental.gluon._runtime import GluonASTSource as reader
         source = reader(function, spec.signature, spec.constants, aligned)
         kernel = triton.compile(source, compiler.target, {**spec.options, "sanitize_overflow": False})
