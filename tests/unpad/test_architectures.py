@@ -61,9 +61,9 @@ DEPTHS = "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_l
 # A scan fills 11 positions up to a whole chunk. At a width of 32 that would be most of the work, and not a few percent.
 CHUNKED = "linear_key_head_dim mamba_d_ssm mamba_num_heads"
 # They break the graph in loops over their data. Dynamo alone takes most of a minute for one layer of the last.
-SHALLOW: tuple[str, ...] = "jetmoe", "longformer", "switch_transformers"
-# With four layers, the padded model's own two forms of attention round further apart than the tolerance.
-SHALLOW += ("gemma4_unified_text",)
+SHALLOW = "jetmoe", "longformer", "switch_transformers"
+# In float32, the padded model's own gradients are further than the tolerance from the true ones.
+IN_FLOAT64 = "gemma4_text", "gemma4_unified_text"
 # Most of their work runs between graphs, where only `explain` counts work.
 EAGER = "jetmoe", "longformer", "nllb-moe", "switch_transformers"
 
@@ -101,7 +101,7 @@ def tiny(name, layers=4):
     with torch.device("meta"):
         if auto.from_config(config).num_parameters() > 2e7:
             raise ValueError("it is still large")
-    return auto.from_config(config, dtype=torch.float32).eval()
+    return auto.from_config(config, dtype=torch.float64 if name in IN_FLOAT64 else torch.float32).eval()
 
 
 def inputs_for(name, side):
