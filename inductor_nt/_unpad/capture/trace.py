@@ -74,16 +74,19 @@ def trace(captured: GraphModule) -> GraphModule:
 
 
 def _states(captured: GraphModule) -> list[int]:
-    """The numbers of the outputs that Dynamo will assign to attributes of modules."""
+    """The numbers of the outputs that Dynamo will assign to attributes of modules.
+
+    They are known by their values, since it has replaced the nodes that come out of a checkpoint.
+    """
     effects = InstructionTranslator.current_tx().output.side_effects
     stored = {
-        x.as_proxy().node.name
+        id(x.as_proxy().node.meta["example_value"])
         for owner, attributes in effects.store_attr_mutations.items()
         for x in attributes.values()
         if isinstance(getattr(owner, "value", None), torch.nn.Module) and type(x) is TensorVariable
     }
     outputs: Any = captured.graph.output_node().args[0]
-    return [number for number, node in enumerate(outputs) if node.name in stored]
+    return [number for number, node in enumerate(outputs) if id(node.meta.get("example_value")) in stored]
 
 
 def _describe_inputs(traced: GraphModule, sources: list[Node]) -> None:
