@@ -40,9 +40,7 @@ def _on_tape(function: Any, device: torch.device) -> Any:
 
 @torch.compiler.disable(recursive=False)
 def _run(method: Callable[..., Any], device: torch.device, is_backward: bool, *args: Any) -> Any:
-    if (
-        is_backward and torch.is_inference_mode_enabled()
-    ):  # There, a view of a saved tensor could not be taped.
+    if is_backward and torch.is_inference_mode_enabled():  # A view could not be taped there.
         with torch.inference_mode(False), torch.no_grad():
             return _run(method, device, is_backward, *args)
     tape = Tape(device)
