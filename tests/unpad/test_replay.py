@@ -41,9 +41,9 @@ def real(model, given):
 @torch.inference_mode()
 def test_replays_give_the_padded_values_and_overwrite_none(name, device, replays):
     padded, ours = pair(name, device)
-    batches = [inputs(lengths, device) for lengths in LENGTHS]
+    batches = [inputs(lengths, device) for lengths in (*LENGTHS, LENGTHS[0])]
     outputs = [ours(**given).last_hidden_state for given in batches]
-    assert len(replays) >= 3
+    assert len(replays) >= 4
     for given, output in zip(batches, outputs):
         torch.testing.assert_close(
             output[given["attention_mask"].bool()], real(padded, given), rtol=1e-3, atol=1e-3
