@@ -158,7 +158,8 @@ def run(chosen: Sequence[Job], device: torch.device, workers: int) -> list[Recor
     """`unpad` adapts to the batches that it has seen, so there each order gets a process."""
     shares: dict[tuple[str, ...], list[Job]] = {}
     for job in chosen:
-        shares.setdefault(job if job.contender.endswith("unpad") else job[::2], []).append(job)
+        key = job if job.contender.endswith("unpad") else (job.workload, job.contender)
+        shares.setdefault(key, []).append(job)
     records = processes.run_shares(_prepare, list(shares.values()), device, rounds=2)
     return [records[job] for job in chosen]
 

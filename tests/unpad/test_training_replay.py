@@ -124,11 +124,10 @@ def scaled(model):
 
 
 def test_a_write_between_two_backward_passes_leaves_what_was_stored(device, replays):
-    twins, mask = Twins(Stack(torch.tanh), device), make_mask("right").to(device)
-    x = torch.randn(*mask.shape, 16, device=device)
+    twins, loss_of = Twins(Stack(torch.tanh), device), stack_loss(device)
 
     def step(model):
-        loss = model(x, mask)[mask.bool()].square().mean()
+        loss = loss_of(model)
         for is_last in (False, False, True):
             model.zero_grad()
             loss.backward(retain_graph=not is_last)
@@ -161,11 +160,10 @@ def test_a_layer_that_is_frozen_for_one_of_two_backward_passes(mode, twins, repl
 
 @full
 def test_layers_never_run_again_on_other_weights(device, replays):
-    twins, mask = Twins(Stack(torch.tanh), device), make_mask("right").to(device)
-    x = torch.randn(*mask.shape, 16, device=device)
+    twins, loss_of = Twins(Stack(torch.tanh), device), stack_loss(device)
 
     def step(model):
-        loss = model(x, mask)[mask.bool()].square().mean()
+        loss = loss_of(model)
         scaled(model)
         loss.backward(retain_graph=True)
         if model is twins.ours:
@@ -285,12 +283,17 @@ class Stack(nn.Module):
         return x
 
 
-def stack_step(device, between=lambda model: None):
+def stack_loss(device):
     mask = make_mask("right").to(device)
     x = torch.randn(*mask.shape, 16, device=device)
+    return lambda model: model(x, mask)[mask.bool()].square().mean()
+
+
+def stack_step(device, between=lambda model: None):
+    loss_of = stack_loss(device)
 
     def step(model):
-        loss = model(x, mask)[mask.bool()].square().mean()
+        loss = loss_of(model)
         with torch.no_grad():
             between(model)
         loss.backward()

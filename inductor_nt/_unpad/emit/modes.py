@@ -68,3 +68,8 @@ def checkpoints() -> list[_CheckpointFrame]:
 def backward_pass() -> int:
     """Its number, or -1 outside any."""
     return torch._C._current_graph_task_id()
+
+
+def keeps_graph() -> bool:
+    """Whether this backward pass may be followed by another over the same graph."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()

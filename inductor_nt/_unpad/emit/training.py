@@ -21,7 +21,7 @@ from torch import Tensor
 
 from . import recording
 from .edges import Edges, Run, Values
-from .modes import Modes, in_checkpoint
+from .modes import Modes, in_checkpoint, keeps_graph
 
 log = logging.getLogger("inductor_nt")
 
@@ -67,7 +67,7 @@ class _Call:
     """One that holds the pool, until its backward pass or for as long as autograd holds it."""
 
     def __init__(self, replay: TrainingReplay, pool: _Pool, graphs: _Graphs, values: Values) -> None:
-        self.replay, self.learnt, self.needed = replay, graphs.learnt, pool.needed
+        self.replay, self.learnt = replay, graphs.learnt
         self.held: tuple[_Pool, _Graphs] | None = pool, graphs
         self.integers = {x: value for x, value in values.items() if x.meta["is_size"]}
         self.weights = [values[x] for x in replay.edges.weights]
@@ -189,7 +189,7 @@ class TrainingReplay:
 
     def _on_gradient(self, grad: Tensor) -> None:
         self._has_learnt = True
-        if torch._C._autograd._get_current_graph_task_keep_graph():
+        if keeps_graph():
             self.give_up()
 
     def _call(self, values: Values) -> _Call | None:
@@ -277,12 +277,12 @@ def _may_replay() -> bool:
 class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        edges = call.replay.edges
-        results = edges.cut_all(call.held[1].forward.outputs, call.integers).values()
+        edges, (pool, graphs) = call.replay.edges, call.held
+        results = edges.cut_all(graphs.forward.outputs, call.integers).values()
         ctx.call = call
         ctx.set_materialize_grads(False)
         # Autograd then refuses a change to the same weights as it would without a replay.
-        ctx.save_for_backward(*tensors[: len(edges.taken)], *compress(call.weights, call.needed))
+        ctx.save_for_backward(*tensors[: len(edges.taken)], *compress(call.weights, pool.needed))
         ctx.mark_non_differentiable(*(x for x, is_learnt in zip(results, call.learnt) if not is_learnt))
         return tuple(results)
 
@@ -294,7 +294,7 @@ class _Replayed(torch.autograd.Function):
             ctx.saved_tensors[: len(edges.taken)],
             dict(compress(zip(edges.given, grads), call.learnt)),
         )
-        comes_again = torch._C._autograd._get_current_graph_task_keep_graph()
+        comes_again = keeps_graph()
         held, call.held = call.held, None
         if held:
             pool, graphs = held

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..emit import runtime
+from ..emit.modes import keeps_graph
 from ..emit.runtime import Geometry
 from .form import Form, Layout
 from .gradients import SECOND_BACKWARD
@@ -155,14 +156,14 @@ class Derived(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         if (compute := ctx.compute()) is None and grad is not None:
             raise RuntimeError(SECOND_BACKWARD)
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not keeps_graph():
             ctx.held = None
         return None, None, None, *gradients(compute, ctx.blanks, ctx.needs_input_grad[3:], grad)
 
 
 def release(ctx: Any) -> None:
     """A loss that is kept must hold no copy of the weights."""
-    if not torch._C._autograd._get_current_graph_task_keep_graph():
+    if not keeps_graph():
         vars(ctx).clear()
 
 

@@ -11,6 +11,7 @@ from torch._C._autograd import _get_creation_meta, _set_creation_meta
 from torch.utils._pytree import tree_map_only
 
 from ..emit import runtime
+from ..emit.modes import keeps_graph
 from . import steps
 from .form import Form, empty_like, is_alias
 
@@ -134,9 +135,7 @@ class Wrap(torch.autograd.Function):
         if torch.is_grad_enabled():
             ctx.bypassed = {at for at in range(len(parts)) if _saves_result(ctx.next_functions[at][0])}
             _refuse_if(ctx.bypassed & ctx.watched)
-        if (
-            not torch._C._autograd._get_current_graph_task_keep_graph()
-        ):  # A loss that is kept must hold no copies.
+        if not keeps_graph():  # A loss that is kept must hold no copies.
             ctx.parts = [(None, Form(None, form.layout, form.geometry, form.doubt)) for _, form in parts]
         for (cell, form), grad in zip(parts, grads):
             if _is_sealed(grad):

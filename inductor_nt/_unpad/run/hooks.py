@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 def empty_hooks(model: nn.Module) -> list[dict[int, Any]]:
-    """Dynamo misses a part's first hook, unless it guards these. That takes a hundred times as long as to look at them."""
+    """Dynamo misses a part's first hook, unless it guards these, which slows each call of a deep model."""
     parts = (part for part in model.modules() if part is not model)
     found = (
         (x._forward_pre_hooks, x._forward_hooks, x._backward_pre_hooks, x._backward_hooks) for x in parts

@@ -47,9 +47,10 @@ class Runner:
         self._anew = lambda: torch.compile(own_frame(_call), backend=Backend(Compiler.of(**own)), **capturing)
         self._unpadded, self._empty_hooks = self._anew(), list[Any]()
         owner = getattr(function, "__self__", None)
-        parts = owner.modules() if isinstance(owner, torch.nn.Module) else ()
+        parts = list(owner.modules()) if isinstance(owner, torch.nn.Module) else []
         self._leaves = [part for part in parts if not part._modules]
-        self._memory, self._has_used_a_mask = Memory(guards_hooks=not self._leaves), False
+        # Only Dynamo finds the modules that a function calls, so it must guard their hooks from the start.
+        self._memory, self._has_used_a_mask = Memory(guards_hooks=not parts), False
         tables = (part for part in self._leaves if isinstance(part, torch.nn.Embedding))
         self._memory.padding_id = next((table.padding_idx for table in tables), None)
         self._warned = {READ_AFTER_BREAK, READ_OUTSIDE, RNN_IS_READ}  # The read itself tells of these.
